@@ -1,0 +1,121 @@
+"""What a backend must say, and the defaults for one with a process for each rank."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from harness._traits import all_hold
+
+T = TypeVar("T")
+
+C10D = "https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/"
+COMMON_DTYPES = (
+    *("float32", "int64", "bfloat16", "float16", "float64", "int32", "uint8", "int8", "bool"),
+    *("complex64", "complex128"),
+)
+
+
+class Unusable(Exception):
+    """This backend cannot run here. The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Capability:
+    """Calls with all of `traits` may raise an error that `pattern` finds. With no pattern they are not run."""
+
+    traits: tuple[str, ...]
+    reason: str
+    pattern: str | None
+    source: str
+
+
+class Backend:
+    name: str
+    device_type: str
+    default_transport: str
+    launcher = "processes"  # the template that starts a repro's ranks
+    modes: tuple[str, ...] = ("eager", "aot_eager", "inductor")
+    nightly_modes: tuple[str, ...] = ("inductor_reorder",)
+    ladder: tuple[str, ...] = ("eager", "dynamo", "aot_eager", "aot_eager_decomp_partition", "inductor")
+    dtypes: tuple[str, ...] = (*COMMON_DTYPES, "int16")
+    slowness = 1.0  # scales deadlines
+    can_regroup = True
+
+    def __init__(self, transport: str | None) -> None:
+        self.transport = transport or self.default_transport
+
+    # In the driver.
+
+    @property
+    def label(self) -> str:
+        return f"{self.transport} on {self.device_type}"
+
+    def capabilities(self) -> Sequence[Capability]:
+        return ()
+
+    def cannot_run(self, traits: Collection[str]) -> str:
+        """Why a call with these traits must not even be tried, if so."""
+        blocked = (c for c in self.capabilities() if c.pattern is None and all_hold(c.traits, traits))
+        return next((capability.reason for capability in blocked), "")
+
+    def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
+        return sorted(set(asked or profile))
+
+    def parallel_runs(self, world_size: int, devices: int) -> int | None:
+        """How many pools fit side by side; None if only cores and memory limit them."""
+        return None
+
+    def processes(self, world_size: int) -> int:
+        return world_size
+
+    def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
+        """Variables for the pool that is number `slot` of `slots`."""
+        return {}
+
+    def notices(self, devices: int) -> list[str]:
+        return []
+
+    # In the interpreter under test.
+
+    def inspect(self) -> dict[str, Any]:
+        """Facts for the report, `devices` among them. Raises Unusable."""
+        return {"devices": 0}
+
+    def warm(self, modes: Sequence[str]) -> None:
+        """Work done once, before workers are forked. It must start no thread and touch no device."""
+        import torch  # noqa: F401
+
+    def start_ranks(self, process_rank: int, world_size: int, serve: Callable[[int], None]) -> None:
+        serve(process_rank)
+
+    def select_device(self) -> Any:
+        import torch
+
+        return torch.device(self.device_type)
+
+    def join(self, rank: int, world_size: int, store: Any) -> Any:
+        """Create the default group, and give this rank's device."""
+        import torch.distributed as dist
+
+        device = self.select_device()
+        # The driver owns every deadline; torch's own would turn a hang into an error or an abort.
+        dist.init_process_group(
+            self.transport, store=store, rank=rank, world_size=world_size, timeout=timedelta(hours=2)
+        )
+        return device
+
+    def reset_compiler(self) -> None:
+        import torch
+
+        torch.compiler.reset()
+
+    def launch(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def synchronize(self) -> None:
+        pass
+
+    def diagnostics(self) -> str:
+        """What the transport knows about a rank that is stuck. Called from a side thread."""
+        return ""

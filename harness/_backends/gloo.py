@@ -1,0 +1,62 @@
+"""CPU tensors, on Gloo or on a vendor's backend that `--preload` registers."""
+
+import contextlib
+from collections.abc import Sequence
+
+from harness._backends.base import C10D, Backend, Capability
+from harness._modes import uses_inductor
+
+_SOURCE = C10D + "ProcessGroupGloo.cpp"
+_TABLE = "https://docs.pytorch.org/docs/stable/distributed.html#backends"
+
+ANY_BACKEND = (
+    Capability(("reduce=premul_sum",), "PREMUL_SUM exists only on NCCL", None, _TABLE),
+    Capability(
+        ("kind=complex", "reduce=product"),
+        "complex tensors take only SUM and AVG",
+        r"does not support .* on complex|Invalid scalar type|[Cc]omplex",
+        "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.ReduceOp",
+    ),
+)
+GLOO = (
+    *ANY_BACKEND,
+    Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE),
+    Capability(
+        ("reduce=avg",),
+        "Gloo averages only floats, and only in newer releases",
+        r"Cannot use ReduceOp.AVG with Gloo|result type Float can't be cast",
+        _SOURCE,
+    ),
+    Capability(("op=dist.all_to_all",), "Gloo has no list all-to-all", r"does not support alltoall", _TABLE),
+)
+# A vendor's backend has no table, so it is held to the documentation but may say what it lacks.
+VENDOR = (
+    *ANY_BACKEND,
+    Capability((), "the backend does not implement this", r"NotImplementedError|does not support", _TABLE),
+)
+
+
+class Cpu(Backend):
+    name = device_type = "cpu"
+    default_transport = "gloo"
+
+    def capabilities(self) -> Sequence[Capability]:
+        return GLOO if self.transport == "gloo" else VENDOR
+
+    def warm(self, modes: Sequence[str]) -> None:
+        """Forked workers inherit a compiler that has paid its start-up costs."""
+        import torch
+        import torch._dynamo
+
+        import harness._worker.prelude  # noqa: F401
+
+        if list(modes) == ["eager"]:
+            return
+        backend = "inductor" if any(map(uses_inductor, modes)) else "aot_eager"
+        with contextlib.suppress(Exception):  # a case will meet the same error, and report it
+            torch.compile(_increment, backend=backend)(torch.ones(2))
+        torch.compiler.reset()
+
+
+def _increment(x: float) -> float:
+    return x + 1

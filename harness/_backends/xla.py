@@ -1,0 +1,159 @@
+"""torch-xla: a process for each TPU chip, or replicas as threads on XLA's CPU runtime."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from importlib import metadata, util
+from typing import Any, TypeVar
+
+from harness._backends.base import Backend, Capability, Unusable
+from harness._backends.gloo import ANY_BACKEND
+
+T = TypeVar("T")
+
+_XLA = "https://github.com/pytorch/xla/blob/master/torch_xla/"
+_GROUP = _XLA + "distributed/xla_backend.py"
+_KERNELS = _XLA + "csrc/cross_replica_reduces.cpp"
+_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
+
+XLA = (
+    *ANY_BACKEND,
+    Capability(("*layout=*",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
+    Capability(("group=*",), "XLA's functional kernels ignore subgroups", None, _KERNELS),
+    Capability(("values=wide",), "XLA flushes subnormals, and TPUs narrow 64-bit values", None, _XLA + "csrc/dtype.cpp"),
+    Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
+    Capability(
+        ("reduce=avg|reduce=bxor",),
+        "XLA has no AVG or BXOR",
+        r"reduce op|Unknown AllReduce type: (avg|bxor)",
+        _GROUP,
+    ),
+    Capability(("splits=uneven|sizes=uneven",), "XLA has no uneven collectives", None, _GROUP),
+    Capability((), "XLA does not implement this", r"NotImplementedError|No backend type associated", _GROUP),
+)
+_ONE_GRAPH = "XLA on CPU runs only programs that are one and the same graph on every replica"
+THREADS = tuple(
+    Capability((pattern,), _ONE_GRAPH, None, _XLA + "csrc/runtime/pjrt_computation_client.cpp")
+    for pattern in (
+        "ranks_differ|source=odd_*|result=odd_unused|odd_eager=yes|late=yes|before_graph=yes",
+        "breaks_graph|*=graph_break|*=custom_op|read=tolist|read=numpy|grad=*|group_as=mesh*",
+        "op=dist.reduce|op=dist.gather|op=dist.scatter|op=nn.reduce|op=nn.gather|op=nn.scatter",
+        "op=dist.broadcast|op=nn.broadcast|op=funcol.permute_tensor",
+    )
+)
+
+
+class _Xla(Backend):
+    device_type = default_transport = "xla"
+    modes = ("eager", "openxla")
+    nightly_modes = ()
+    ladder = ("eager", "dynamo", "openxla")
+    dtypes = ("float32", "int32", "bfloat16", "int64", "bool", "uint8", "float16", "complex64")
+    slowness = 6.0  # XLA compiles when a result is read, out of the heartbeat's sight
+    can_regroup = False
+
+    def inspect(self) -> dict[str, Any]:
+        for name in _NARROWING:
+            if os.environ.get(name, "0") not in ("", "0"):
+                raise Unusable(f"{name} makes XLA narrow values, so no result would be exact; unset it")
+        if util.find_spec("torch_xla") is None:
+            raise Unusable("this interpreter has no torch-xla; use `make conform DEVICE=xla`, or set --python")
+        # Counting chips reads sysfs. Selecting the TPU runtime without one would call a metadata server.
+        os.environ["PJRT_DEVICE"] = "CPU"
+        from torch_xla._internal import tpu
+
+        facts: dict[str, Any] = {"devices": tpu.num_available_chips(), "torch_xla": metadata.version("torch_xla")}
+        if facts["devices"]:
+            facts["backend_name"] = Tpu.name
+            facts |= {"libtpu": metadata.version("libtpu")} if util.find_spec("libtpu") else {}
+        return facts
+
+    def join(self, rank: int, world_size: int, store: Any) -> Any:
+        import torch.distributed as dist
+        import torch_xla
+        import torch_xla.distributed.xla_backend
+
+        # The runtime decides rank and world size; the driver checks them.
+        dist.init_process_group("xla", init_method="xla://")
+        return torch_xla.device()
+
+    def synchronize(self) -> None:
+        import torch_xla
+
+        self.launch(torch_xla.sync)
+
+
+class Tpu(_Xla):
+    name = "tpu"
+    launcher = "tpu"
+
+    @property
+    def label(self) -> str:
+        return "XLA on TPU"
+
+    def capabilities(self) -> Sequence[Capability]:
+        return XLA
+
+    def inspect(self) -> dict[str, Any]:
+        if util.find_spec("torch_xla") is None or not (facts := super().inspect())["devices"]:
+            raise Unusable("found no TPU chip that torch-xla can use; `make conform DEVICE=xla` runs XLA on CPU")
+        return facts
+
+    def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
+        if asked and list(asked) != [devices]:
+            raise Unusable(f"a TPU's world is all of its {devices} chips; leave out --world-sizes")
+        return [devices]
+
+    def parallel_runs(self, world_size: int, devices: int) -> int:
+        return 1
+
+    def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
+        return {"PJRT_DEVICE": "TPU"}
+
+
+class XlaOnCpu(_Xla):
+    """Replicas meet in a collective only if they run one executable, so they take turns to launch:
+    the first compiles it and the others find it in the cache."""
+
+    name = launcher = "xla"
+
+    @property
+    def label(self) -> str:
+        return "XLA on CPU"
+
+    def capabilities(self) -> Sequence[Capability]:
+        return (*XLA, *THREADS)
+
+    def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
+        return sorted(set(asked or ([2, 4] if len(profile) == 2 else profile)))
+
+    def processes(self, world_size: int) -> int:
+        return 1
+
+    def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
+        # The rendezvous then needs no store, and so opens no port.
+        return {"PJRT_DEVICE": "CPU", "TORCH_DIST_INIT_BARRIER": "0", "XLA_USE_DUMMY_STORE": "1"}
+
+    def warm(self, modes: Sequence[str]) -> None:
+        import torch._dynamo  # noqa: F401
+        import torch_xla.distributed.xla_backend  # noqa: F401
+
+        import harness._worker.prelude  # noqa: F401
+
+    def start_ranks(self, process_rank: int, world_size: int, serve: Callable[[int], None]) -> None:
+        import torch
+
+        from harness._worker.replicas import run_replicas
+
+        self._together = threading.Barrier(world_size)
+        self._resetting = threading.Barrier(world_size, action=torch.compiler.reset)
+        self._turn = threading.Lock()
+        run_replicas(world_size, serve)
+
+    def reset_compiler(self) -> None:
+        self._resetting.wait()
+
+    def launch(self, work: Callable[[], T]) -> T:
+        self._together.wait()
+        with self._turn:
+            return work()

@@ -1,0 +1,1 @@
+"""The `conform` command. Heavy imports wait until a command needs them."""

@@ -1,0 +1,66 @@
+"""`conform run`, `check` and `replay`: thin fronts on pytest."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+
+from harness._errors import ConformError
+from harness._session import lifecycle
+from harness._session.plan import make_plan
+from harness._session.terminal import Terminal
+from harness._settings import Options, Plan
+
+
+def run(options: Options) -> int:
+    plan = make_plan(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    import pytest
+
+    from harness._session.controller import Controller
+    from harness._session.items import ANCHOR, Workload
+
+    workload, terminal = Workload(plan), Terminal()
+    target = ANCHOR if options.files or options.cases_from else Path(plan.cases)
+    arguments = _pytest_arguments(plan, target, ANCHOR)
+    # The caller's pytest settings and plugins must not change what runs.
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_XDIST_WORKER"):
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    quiet = io.StringIO()
+    if options.keyword:  # before there is a folder, so that a typo leaves none
+        with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+            if pytest.main([*arguments, "--collect-only"], plugins=[workload]) != pytest.ExitCode.OK:
+                raise ConformError(f"-k {options.keyword!r} selects nothing; use part of an operation's name, such as all_gather")
+
+    plan = lifecycle.begin(plan)
+    terminal.header(plan)
+    workload.attach(plan, terminal)
+    controller = Controller(plan, terminal, own_progress=True)
+    parallel = ["-p", "xdist.plugin", "-n", str(plan.jobs), "--maxschedchunk=1"] if plan.jobs > 1 else []
+    try:
+        with contextlib.redirect_stdout(quiet):
+            pytest.main([*arguments, *parallel], plugins=[workload, controller])
+    except KeyboardInterrupt:
+        controller.interrupted()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the report is moments away
+    try:
+        stored = controller.finish()
+    finally:
+        for problem in controller.problems:
+            print(f"conform: {problem}", file=sys.stderr)
+        if os.environ.get("CONFORM_DEBUG"):
+            print(quiet.getvalue(), file=sys.stderr)
+    terminal.summary(stored)
+    assert stored.run.exit_code is not None
+    return stored.run.exit_code
+
+
+def _pytest_arguments(plan: Plan, target: Path, configuration: Path) -> list[str]:
+    root = target if target.is_dir() else target.parent
+    isolation = ["-c", str(configuration), f"--rootdir={root}", "--noconftest", "-p", "no:cacheprovider", "-s"]
+    selection = ["-k", plan.options.keyword] if plan.options.keyword else []
+    return [str(target), *isolation, "--assert=plain", "-p", "harness._session.plugin", "--conform=-", *selection]

@@ -1,0 +1,1 @@
+"""Step 1: load the case files and draw cases from them with Hypothesis."""

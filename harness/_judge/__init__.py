@@ -1,0 +1,1 @@
+"""Step 4: pure functions from what the workers recorded to a verdict."""

@@ -1,0 +1,41 @@
+"""The ways to run a program, and the verdicts that a run can get."""
+
+from typing import Any, Literal
+
+Verdict = Literal[
+    "wrong", "accepted", "crash", "hang", "error", "graph-break", "unknown", "unsupported", "pass"
+]
+# Worst first: reports sort by this.
+VERDICTS: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
+
+EAGER = "eager"
+
+# Mode -> the arguments of torch.compile, cheapest first.
+COMPILED: dict[str, dict[str, Any]] = {
+    "dynamo": {"backend": "eager"},
+    "aot_eager": {"backend": "aot_eager"},
+    "aot_eager_decomp_partition": {"backend": "aot_eager_decomp_partition"},
+    "openxla": {"backend": "openxla"},
+    "inductor": {"backend": "inductor"},
+    "inductor_reorder": {"backend": "inductor", "options": {"reorder_for_compute_comm_overlap": True}},
+    "inductor_cudagraphs": {"backend": "inductor", "mode": "reduce-overhead"},
+}
+MODES = (EAGER, *COMPILED)
+
+# A case's `dynamic` option -> torch.compile's `dynamic` argument.
+DYNAMIC = {"static": False, "dynamic": True, "automatic": None}
+
+
+def uses_inductor(mode: str) -> bool:
+    return mode.startswith("inductor")
+
+
+def compile_arguments(mode: str, dynamic: str, fullgraph: bool) -> dict[str, Any] | None:
+    if mode == EAGER:
+        return None
+    return {**COMPILED[mode], "fullgraph": fullgraph, "dynamic": DYNAMIC[dynamic]}
+
+
+def runs_needed(mode: str) -> int:
+    """CUDA graphs warm up on the first run, record on the second and replay from the third."""
+    return 3 if mode == "inductor_cudagraphs" else 1

@@ -1,0 +1,121 @@
+"""A repro script: the text that the workers ran, the helpers it uses, the oracle's values and a main."""
+
+import ast
+import base64
+import ctypes
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import jinja2
+import torch
+
+from harness._backends.base import Backend
+from harness._modes import compile_arguments, runs_needed
+from harness._render.program import Expected, Program
+from harness._render.values import literal
+
+_WORKER = Path(__file__).parent.parent / "_worker"
+_TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_IMPORTS = {
+    r"\bfuncol\.|c10d_functional": "import torch.distributed._functional_collectives as funcol",
+    r"(?<![.\w])nn\.": "import torch.distributed.nn.functional as nn",
+    r"\bDeviceMesh\b": "from torch.distributed.device_mesh import DeviceMesh",
+}
+_STANDARD = ("base64", "faulthandler", "functools", "os", "re", "sys", "tempfile", "threading", "time", "zlib")
+_SPELLED_OUT = 64  # elements; longer tensors are compressed
+
+
+def repro_script(
+    program: Program,
+    mode: str,
+    backend: Backend,
+    *,
+    title: str,
+    fullgraph: bool,
+    tries: int,
+    refusals: Sequence[str],
+    patches: Mapping[str, str],
+) -> str:
+    """`patches` are files to run first, by name: the preload and the fixes."""
+    everything = [e for rank in program.expected for call in rank for e in call.values() if e]
+    arguments = compile_arguments(mode, program.dynamic, fullgraph)
+    main = _TEMPLATES.get_template("repro.py.jinja").render(
+        program=program,
+        backend=backend,
+        expected=[", ".join(map(_expected_source, calls)) for calls in program.expected],
+        tolerant=any(e.rtol or e.atol for e in everything),
+        signed=any(e.signed for e in everything),
+        plain_values=any(not isinstance(e.value, torch.Tensor) for e in everything),
+        compile_arguments=arguments and ", ".join(f"{key}={value!r}" for key, value in arguments.items()),
+        eager_ranks=sorted(program.eager_ranks),
+        tries=tries * runs_needed(mode),
+        refusal="|".join(f"(?:{pattern})" for pattern in refusals).replace("(?:(?i)", "(?i:"),
+        patches=patches,
+    )
+    text = program.text
+    if program.path:
+        # Keep a user's names and ours apart, and the user's imports first.
+        helpers = _helpers(main + "leaves( gradients(")
+        names = "|".join(_functions())
+        helpers, main = (re.sub(rf"(?<![\w.])({names})\(", r"_\1(", part) for part in (helpers, main))
+        parts = [text, _imports(helpers + main), helpers, main]
+    else:
+        helpers = _helpers(text + main)
+        parts = [_imports(helpers + text + main), helpers, text, main]
+    header = f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
+    return header + "\n".join(parts)
+
+
+def _imports(source: str) -> str:
+    modules = [name for name in _STANDARD if re.search(rf"\b{name}\.", source)]
+    lines = [f"import {', '.join(modules)}", "from math import inf, nan, prod"]
+    lines += ["import torch, torch.distributed as dist", *(v for k, v in _IMPORTS.items() if re.search(k, source))]
+    return "\n".join(lines) + "\n"
+
+
+@cache
+def _functions() -> dict[str, str]:
+    """The workers' helpers by name, without annotations that would need imports."""
+    sources: dict[str, str] = {}
+    for file in ("prelude.py", "replicas.py"):
+        for node in ast.parse((_WORKER / file).read_text()).body:
+            if isinstance(node, ast.FunctionDef):
+                if node.name != "opaque":  # whose annotations are its schema
+                    node.returns = None
+                    for argument in (*node.args.args, *filter(None, [node.args.vararg])):
+                        argument.annotation = None
+                sources[node.name] = ast.unparse(node) + "\n"
+            elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+                sources[next(reversed(sources))] += ast.unparse(node) + "\n"
+    return sources
+
+
+def _helpers(source: str) -> str:
+    used = [name for name in _functions() if re.search(rf"(?<![\w.]){name}\(", source)]
+    return "\n".join(_functions()[name] for name in used)
+
+
+def _expected_source(call: Mapping[str, Expected | None]) -> str:
+    return "{" + ", ".join(f"{name!r}: {_value_source(each)}" for name, each in call.items() if each) + "}"
+
+
+def _value_source(expected: Expected) -> str:
+    value = expected.value
+    if not isinstance(value, torch.Tensor):
+        return repr(repr(value))
+    if value.numel() <= _SPELLED_OUT:
+        source = f"tensor({literal(value.flatten().tolist() or [0])}, {value.dtype}, 'cpu', {tuple(value.shape)})"
+    else:
+        dense = value.contiguous()
+        packed = base64.b64encode(zlib.compress(ctypes.string_at(dense.data_ptr(), dense.nbytes), 9)).decode()
+        source = f"unpack({packed!r}, {value.dtype}, {tuple(value.shape)})"
+    return f"({source}, {expected.rtol!r}, {expected.atol!r})" if expected.rtol or expected.atol else source

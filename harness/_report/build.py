@@ -1,0 +1,50 @@
+"""Builds every derived file of a run folder from its journals."""
+
+import json
+
+import pandas as pd
+
+from harness._modes import MODES, VERDICTS
+from harness._store import writer
+from harness._store.reader import StoredRun
+from harness._store.records import Finding
+from harness._store.table import to_frame
+
+
+def build_report(stored: StoredRun) -> None:
+    frame, findings = to_frame(stored.results()), stored.findings()
+    _settle(stored, frame, findings)
+    folder = stored.folder
+    writer.write(folder / "run.json", stored.run.model_dump_json(indent=2))
+    published = [finding.model_dump(mode="json", exclude={"script"}) for finding in findings]
+    writer.write(folder / "findings.json", json.dumps(published, indent=2))
+    for finding in findings:
+        if finding.script:
+            writer.write(folder / finding.repro, finding.script)
+
+
+def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> None:
+    """Bring run.json and the findings up to date with what the journals hold."""
+    run, notes = stored.run, stored.notes()
+    counts = frame["verdict"].value_counts()
+    run.counts = {verdict: int(counts.get(verdict, 0)) for verdict in VERDICTS}
+    modes = frame.groupby("finding")["mode"].unique()
+    for finding in findings:
+        finding.modes = sorted({*finding.modes, *modes.get(finding.id, [])}, key=MODES.index)
+    run.problems = list(dict.fromkeys([*run.problems, *(n.text for n in notes if n.kind == "problem")]))
+    run.notices = list(dict.fromkeys([*run.notices, *(n.text for n in notes if n.kind == "notice")]))
+    run.unmatched = sorted({note.text for note in notes if note.kind == "unmatched"} - set(modes.index))
+    if joined := [note.data for note in notes if note.kind == "workers"]:
+        workers = max(joined, key=len)
+        run.environment["fixes"] = workers[0]["fixes"]
+        run.environment["backend_class"] = workers[0]["backend_class"]
+        run.environment["workers"] = [{k: v for k, v in each.items() if k != "fixes"} for each in workers]
+    # A fault that was judged, but interrupted before it had a finding, still counts.
+    untriaged = frame["finding"].isna() & frame["verdict"].isin(["wrong", "error", "accepted", "hang", "crash"])
+    if untriaged.any():
+        run.problems = list(dict.fromkeys([*run.problems, "a failing case was not triaged; replay it by its id"]))
+    if run.status == "complete" and not any(run.counts[v] for v in VERDICTS if v != "unsupported"):
+        run.problems = run.problems or ["no case could run here; see the reasons under Not covered"]
+    incomplete = run.status != "complete" or run.problems or run.counts["unknown"]
+    if run.status != "running":
+        run.exit_code = 1 if any(finding.state == "new" for finding in findings) else 2 if incomplete else 0

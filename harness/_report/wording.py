@@ -1,0 +1,49 @@
+"""Text shared by the terminal and every report, and the escaping that keeps error messages inert."""
+
+import re
+from collections.abc import Sequence
+
+from harness._store.records import Finding, Run
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Gloo's messages hold bytes that XML forbids and terminals obey."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def markdown(text: object) -> str:
+    """One line in which nothing is markup, a link or a mention."""
+    line = " ".join(printable(str(text)).split())
+    return re.sub(r"[\\`*_\[\]|#~$!]|(?<=:)/", r"\\\g<0>", line).replace("&", "&amp;").replace("<", "&lt;").replace("@", "&#64;")
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def run_label(run: Run) -> str:
+    environment = run.environment
+    place = environment.get("label") or f"{environment.get('backend')} on {environment.get('device')}"
+    return f"torch {environment.get('torch')}, {place}" + (", with fixes" if run.settings.get("fix") else "")
+
+
+def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:
+    new = [finding for finding in findings if finding.state == "new"]
+    silent = sum(finding.verdict == "wrong" for finding in new)
+    head = plural(len(new), "new finding") + (f", {silent} of them silently wrong," if silent else "") if new else "No new findings"
+    others = [
+        f"{count} {state}" for state in ("known", "fixed") if (count := sum(f.state == state for f in findings))
+    ]
+    sentence = f"{head} on {run_label(run)}" + (f" ({', '.join(others)})" if others else "")
+    if run.status != "complete":
+        return f"{sentence}, but the run {'failed' if run.status == 'failed' else 'did not finish'}."
+    if unknown := run.counts.get("unknown"):
+        return f"{sentence}, but {plural(unknown, 'result')} could not be judged."
+    return f"{sentence}, but not all that was asked could run." if run.problems else f"{sentence}."

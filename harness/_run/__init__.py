@@ -1,0 +1,1 @@
+"""Step 3: start torchrun workers, send them programs and enforce every deadline."""

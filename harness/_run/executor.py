@@ -1,0 +1,95 @@
+"""Runs one program in one mode, as many times as it takes to trust the verdict."""
+
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+
+from harness._backends.base import Backend
+from harness._judge.verdict import PEER_GONE, Judgement, first_error, headline, judge, judge_error
+from harness._modes import EAGER, compile_arguments, runs_needed
+from harness._render.program import Program, Refusal
+from harness._run.pool import Pool
+from harness._run.torchrun import Lost
+from harness._traits import all_hold
+from harness._worker.wire import Request
+
+_FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
+_ATTEMPTS = 5
+_SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
+
+
+class Executor:
+    def __init__(self, pool: Pool, backend: Backend, timeout: float, note: Callable[[str], None]) -> None:
+        self.pool = pool
+        self._backend, self._timeout, self._note = backend, timeout, note
+
+    def refusals(self, program: Program) -> list[Refusal]:
+        table = [
+            Refusal(capability.reason, capability.pattern)
+            for capability in self._backend.capabilities()
+            if capability.pattern and any(all_hold(capability.traits, traits) for traits in program.traits)
+        ]
+        return [*program.refusals, *table]
+
+    def cannot_run(self, program: Program) -> str:
+        if program.world_size > self.pool.capacity:
+            return f"it needs {program.world_size} ranks"
+        return next(filter(None, map(self._backend.cannot_run, program.traits)), "")
+
+    def trial(self, program: Program, mode: str, *, confirm: bool = True) -> Judgement:
+        """Without `confirm`, a first hang or crash stands: for searches whose end result is confirmed."""
+        if reason := self.cannot_run(program):
+            return Judgement("unsupported", reason)
+        whole = not program.breaks_graph
+        first = self._settled(program, mode, whole, confirm)
+        error = first_error(first.outcome)
+        if mode == EAGER or not whole or not error or first.verdict == "crash":
+            return replace(first, partly_eager=program.partly_eager or not whole, broke_graph=not whole)
+        if program.traceable and not error["from_tracing"]:
+            return replace(first, partly_eager=program.partly_eager)
+        second = self._settled(program, mode, False, confirm)
+        if second.verdict == "pass" and not program.must_reject:
+            claimed = program.traceable and first.verdict != "unsupported"
+            detail = f"{error['type']}: {error['message']}"
+            return Judgement("graph-break", headline(error), detail, error["where"], claimed=claimed, outcome=first.outcome)
+        if second.verdict == "error" and _SHAPE_CHECK_FAILED.search(error["message"]):
+            # The tracer found a fault of its own, which eager's error would hide.
+            return judge_error(program, error, self.refusals(program), first.outcome)
+        return replace(second, partly_eager=True, broke_graph=True)
+
+    def _settled(self, program: Program, mode: str, whole: bool, confirm: bool) -> Judgement:
+        """A hang, a death or a lost peer counts only if it happens again on fresh workers."""
+        request = Request(
+            text=program.text,
+            path=program.path,
+            compile=compile_arguments(mode, program.dynamic, whole),
+            requires=program.requires,
+            eager_ranks=sorted(program.eager_ranks),
+            runs=runs_needed(mode),
+        )
+        needs_graph = mode != EAGER and (whole or (program.breaks_graph and program.traceable))
+        doubts: list[Judgement] = []
+        for _ in range(_ATTEMPTS):
+            patience = self._timeout if doubts else min(self._timeout, _FIRST_PATIENCE * self._backend.slowness)
+            try:
+                outcome = self.pool.run(request, program.world_size, patience)
+            except Lost as error:
+                self._note(f"torchrun was lost ({error}) and started again")
+                continue
+            judgement = judge(program, outcome, self.refusals(program), needs_graph=needs_graph)
+            if judgement.verdict == "wrong":
+                self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
+            suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
+            # SIGKILL and SIGTERM come from outside, unless they come every time.
+            outside = any(code in (-signal.SIGKILL, -signal.SIGTERM) for code in outcome.deaths.values())
+            if not suspect:
+                for doubt in (doubt for doubt in doubts if doubt.verdict == "crash"):
+                    self._note(f"{doubt.message} during {program.id}, but not on fresh workers")
+                return judgement
+            repeats = sum(doubt.verdict == judgement.verdict for doubt in doubts)
+            if repeats >= (_ATTEMPTS - 1 if outside else int(confirm)):
+                return judgement
+            doubts.append(judgement)
+            self.pool.refresh()
+        return Judgement("unknown", f"no stable outcome in {_ATTEMPTS} attempts")

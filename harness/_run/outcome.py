@@ -1,0 +1,15 @@
+"""What the ranks recorded of one attempt, before anyone judges it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Outcome:
+    """Every rank is in one of `replies`, `deaths` and `stuck`."""
+
+    replies: dict[int, Any] = field(default_factory=dict)
+    deaths: dict[int, int | None] = field(default_factory=dict)  # exit code, negative for a signal
+    stuck: list[int] = field(default_factory=list)
+    logs: dict[int, str] = field(default_factory=dict)
+    waited: float = 0.0

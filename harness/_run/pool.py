@@ -1,0 +1,226 @@
+"""Live workers in a default group of any size, replaced whenever their state is in doubt."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from harness._backends.base import Backend
+from harness._errors import ConformError
+from harness._run.outcome import Outcome
+from harness._run.torchrun import Lost, Torchrun
+from harness._settings import Plan
+from harness._worker import wire
+
+COMPILE_SECONDS = 600  # a compile that takes longer is a hang
+_JOIN_SECONDS = 120
+_GRACE_SECONDS = 0.5  # for the other ranks, once one has failed
+_BEAT_GAP = 0.7  # a rank counts as compiling for this long after it last said so
+_GROWTH_MEGABYTES = 350  # then a worker is replaced
+_STARTS = 4
+
+
+class _FailedStart(Exception):
+    pass
+
+
+class Pool:
+    """`on_join` gets what the workers say of themselves, each time that fresh ones have joined."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        slot: int,
+        say: Callable[[str], None],
+        on_join: Callable[[list[dict[str, Any]]], None],
+    ) -> None:
+        self._plan, self._backend, self._on_join = plan, backend, on_join
+        options = plan.options
+        self.capacity = options.nnodes * options.nproc_per_node if options.nproc_per_node else max(plan.world_sizes)
+        self._launch = lambda: Torchrun(plan, backend, self.capacity, slot, say)
+        self._torchrun: Torchrun | None = None
+        self._workers: dict[int, Connection] = {}
+        self._grouped = False
+        self._generation = 0
+        self._first_megabytes = 0
+
+    def start(self) -> Torchrun:
+        self._torchrun = self._torchrun or self._launch()
+        return self._torchrun
+
+    def close(self) -> None:
+        self._hang_up()
+        if self._torchrun:
+            self._torchrun.close()
+            self._torchrun = None
+
+    def run(self, request: wire.Request, world_size: int, patience: float) -> Outcome:
+        """`patience` counts only the time in which no rank is compiling. Raises Lost if torchrun dies."""
+        self.prepare(world_size)
+        try:
+            outcome = self._ask("run", request, patience)
+            replies: list[wire.Reply] = list(outcome.replies.values())
+            if outcome.deaths or outcome.stuck:
+                self._stop_workers(outcome)
+                return outcome
+            if any(reply["status"] in ("raised", "setup") or reply["unfinished_work"] for reply in replies):
+                self._grouped = False
+            megabytes = max(reply["megabytes"] for reply in replies)
+            self._first_megabytes = self._first_megabytes or megabytes
+            if megabytes > self._first_megabytes + _GROWTH_MEGABYTES or any(r["unfinished_work"] for r in replies):
+                self._stop_workers(outcome)
+            return outcome
+        except Lost:
+            self.close()
+            raise
+
+    def regroup_soon(self) -> None:
+        self._grouped = False
+
+    def refresh(self) -> None:
+        """The next program gets fresh workers."""
+        self._hang_up()
+
+    def logs(self) -> dict[int, str]:
+        """What the workers have printed since this was last asked."""
+        if not self._torchrun or not self._workers:
+            return {}
+        with contextlib.suppress(Lost):
+            for rank in self._torchrun.supervisors:
+                self._torchrun.tell(rank, "log")
+            return {rank: self._torchrun.hear(rank, "log") for rank in sorted(self._torchrun.supervisors)}
+        return {}
+
+    def prepare(self, world_size: int) -> None:
+        cause = ""
+        for _ in range(_STARTS):
+            try:
+                fresh = len(self._workers) != world_size
+                if fresh:
+                    self._spawn(world_size)
+                if fresh or (not self._grouped and self._backend.can_regroup):
+                    self._join(world_size, fresh)
+                return
+            except _FailedStart as error:
+                cause = str(error)
+            except Lost as error:
+                cause = str(error)
+                self.close()
+                if self._plan.options.nnodes > 1:
+                    break  # only the user can start the other nodes again
+        hint = "the --preload file" if self._plan.preload else "--backend and `conform doctor`"
+        raise ConformError(f"the workers could not start ({cause}); check {hint}")
+
+    def _spawn(self, world_size: int) -> None:
+        self._hang_up()
+        torchrun = self.start()
+        torchrun.wait_until_ready()
+        self._stop_workers(Outcome())
+        self._generation += 1
+        self._first_megabytes = 0
+        parents = {torchrun.supervisors[rank]: rank for rank in range(self._backend.processes(world_size))}
+        for rank in parents.values():
+            torchrun.tell(rank, "spawn", {"generation": self._generation, "world_size": world_size})
+        deadline = time.monotonic() + _JOIN_SECONDS * self._backend.slowness
+        while len(self._workers) < world_size:
+            if (ended := wait(list(parents), 0)) or time.monotonic() > deadline:
+                outcome = Outcome(deaths={parents[c]: None for c in parents if c in ended})
+                raise self._failed_start(outcome)
+            with contextlib.suppress(queue.Empty):
+                role, hello, connection = torchrun.channel.arrivals.get(timeout=0.05)
+                if role == "worker" and hello["generation"] == self._generation:
+                    self._workers[hello["rank"]] = connection
+                else:
+                    connection.close()
+
+    def _join(self, world_size: int, fresh: bool) -> None:
+        self._generation += 1
+        key = f"group-{self._generation}"
+        if self._plan.options.nnodes == 1:
+            folder = self.start().private
+            for stale in folder.glob("group-*"):
+                if int(stale.name.removeprefix("group-")) < self._generation - 8:
+                    stale.unlink(missing_ok=True)
+            key = str(folder / key)
+        outcome = self._ask("join", key, (_JOIN_SECONDS if fresh else 3) * self._backend.slowness)
+        if outcome.deaths or outcome.stuck:
+            raise self._failed_start(outcome)
+        self._grouped = True
+        identities = [outcome.replies[rank] for rank in range(world_size)]
+        self._verify(identities)
+        if fresh:
+            self._on_join(identities)
+
+    def _verify(self, identities: list[dict[str, Any]]) -> None:
+        environment = self._plan.environment
+        for rank, identity in enumerate(identities):
+            found = {**identity, "device": identity["device"].partition(":")[0]}
+            asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.transport}
+            for key, wanted in {**asked, "device": environment["device_type"], "torch": environment["torch"]}.items():
+                if found[key] != wanted:
+                    raise ConformError(
+                        f"worker {rank} has {key} {found[key]}, not {wanted}, so its verdicts would mislead; "
+                        "check --preload and each node's environment"
+                    )
+
+    def _failed_start(self, outcome: Outcome) -> _FailedStart:
+        self._stop_workers(outcome)
+        logs = [outcome.logs.get(rank, "").strip() for rank in (*outcome.deaths, *outcome.logs)]
+        last = next((log.splitlines()[-1] for log in logs if log), "no output")
+        return _FailedStart(f"{'a worker died' if outcome.deaths else 'a worker hung'}: {last}")
+
+    def _ask(self, kind: str, body: Any, patience: float) -> Outcome:
+        outcome = Outcome(waited=patience)
+        pending = {connection: rank for rank, connection in self._workers.items()}
+        for connection in pending:
+            with contextlib.suppress(OSError):  # a dead worker shows below, as end of file
+                wire.send(connection, kind, body)
+        started = time.monotonic()
+        deadline, slack = started + patience, patience
+        while pending:
+            ready = wait(list(pending), max(0.0, min(deadline, started + COMPILE_SECONDS + patience) - time.monotonic()))
+            if not ready:
+                break
+            for connection in [each for each in pending if each in ready]:
+                rank = pending[connection]
+                try:
+                    heard, content = wire.receive(connection)
+                except (EOFError, OSError):
+                    heard, content = "death", None
+                if heard == "compiling":
+                    deadline = time.monotonic() + max(slack, _BEAT_GAP)
+                elif heard == "stack":
+                    outcome.logs[rank] = f"Waiting at:\n{content}"
+                else:
+                    del pending[connection]
+                    outcome.logs.pop(rank, None)
+                    (outcome.deaths if heard == "death" else outcome.replies)[rank] = content
+                    if heard == "death" or (kind == "run" and content["error"]):
+                        slack = _GRACE_SECONDS * self._backend.slowness
+                        deadline = min(deadline, time.monotonic() + slack)
+            if time.monotonic() > started + COMPILE_SECONDS + patience:
+                break
+        outcome.stuck = sorted(pending.values())
+        return outcome
+
+    def _stop_workers(self, outcome: Outcome) -> None:
+        """End every worker, adding exit codes and logs to `outcome`."""
+        torchrun = self.start()
+        threads = len(torchrun.supervisors) < self.capacity  # then one process holds every rank
+        for rank in torchrun.supervisors:
+            torchrun.tell(rank, "stop", 2.0 if rank in outcome.deaths else 0)
+        for rank in sorted(torchrun.supervisors):
+            code, log = torchrun.hear(rank, "stopped")
+            if log or rank in outcome.logs:
+                outcome.logs[rank] = log + outcome.logs.get(rank, "")
+            outcome.deaths |= {dead: code for dead in outcome.deaths if dead == rank or threads}
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        for connection in self._workers.values():
+            connection.close()
+        self._workers = {}
+        self._grouped = False

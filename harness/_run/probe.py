@@ -1,0 +1,73 @@
+"""Asks the interpreter under test what it has, before anything is started."""
+
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from harness._errors import ConformError
+
+BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
+
+_RELEVANT = ("TORCH", "PYTORCH_", "NCCL_", "GLOO_", "XLA_", "PJRT_", "TPU_", "CUDA_", "OMP_", "CXX")
+_SENSITIVE = ("SECRET", "TOKEN", "KEY", "PASS", "CREDENTIAL", "AUTH", "COOKIE", "URL")
+
+
+def find_interpreter(name: str) -> str:
+    found = shutil.which(os.path.expanduser(name))  # noqa: PTH111
+    if not found:
+        raise ConformError(f"no Python interpreter at {name}; give --python the path of one that has torch")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
+
+
+def worker_environment(device: str) -> dict[str, str]:
+    """The user's variables, less those of an enclosing torchrun or pytest."""
+    inherited = ("TORCHELASTIC_", "PYTEST_", "PET_", "PYTHON_EXEC")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    if device in ("xla", "tpu"):
+        # torch-xla links against libpython, which the loader misses in pyenv's and uv's builds.
+        paths = [variables.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+    return variables
+
+
+def probe(python: str, device: str, transport: str | None, preload: tuple[str, str] | None) -> dict[str, Any]:
+    request = json.dumps({"device": device, "transport": transport, "preload": preload})
+    try:
+        done = subprocess.run(
+            [python, str(BOOT), "probe"],
+            input=request,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=worker_environment(device),
+            timeout=300,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConformError(f"could not run {python} ({error}); give --python a working interpreter") from error
+    try:
+        facts: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        cause = (done.stderr.strip().splitlines() or ["no output"])[-1]
+        raise ConformError(f"{python} could not load torch ({cause}); use Python 3.10+ with torch 2.8+") from None
+    if "problem" in facts:
+        raise ConformError(facts["problem"])
+    return facts
+
+
+def relevant_variables() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_RELEVANT) and not any(word in name.upper() for word in _SENSITIVE) and "://" not in value
+    }
+
+
+def compiler_problem() -> str:
+    compiler = os.environ.get("CXX", "g++")
+    if shutil.which(compiler):
+        return ""
+    return f"Inductor needs a C++ compiler and {compiler} was not found; install g++, set CXX, or drop it from --modes"

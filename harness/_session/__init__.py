@@ -1,0 +1,1 @@
+"""Drives the seven steps as pytest items."""

@@ -1,0 +1,131 @@
+"""Everything that one pytest process needs to check a program and record the result."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness._backends import make_backend
+from harness._draw.catalog import Collective
+from harness._judge.verdict import Judgement
+from harness._modes import EAGER
+from harness._render.program import Program
+from harness._run.executor import Executor
+from harness._run.pool import Pool
+from harness._settings import Plan
+from harness._store import writer
+from harness._store.records import Finding, Note, Result
+from harness._triage.dossier import Dossiers
+from harness._triage.known import Entry
+from harness._triage.triager import Diagnosis, Failure, Triager
+
+
+class Bench:
+    def __init__(
+        self, plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[Entry], slot: int, say: Callable[[str], None]
+    ) -> None:
+        self.plan, self.catalog = plan, catalog
+        self.backend = make_backend(plan.device, plan.transport)
+        self.pool = Pool(plan, self.backend, slot, say, self._workers_joined)
+        self.executor = Executor(self.pool, self.backend, plan.timeout, self.notice)
+        self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
+        self.spent: Counter[tuple[bool, str]] = Counter()  # milliseconds, by whether Dynamo traces it and by mode
+        self.new_findings: dict[str, str] = {}  # titles by id
+        self.hit: set[str] = set()  # the findings that the current item ran into
+        self.applied_fixes: list[str] = []
+        self.entries = entries
+        self._described: set[str] = set()
+        self._sizes_joined: set[int] = set()
+
+    @cached_property
+    def triager(self) -> Triager:
+        """Made once workers are up: a fault that an applied fix claims is no longer excused."""
+        if not self._sizes_joined:
+            self.pool.prepare(self.plan.world_sizes[0])
+        known = [e for e in self.entries if self.in_range(e) and e.fix not in self.applied_fixes]
+        ladder = self.backend.ladder
+        return Triager(self.plan, self.executor, self.catalog, known, ladder, self._new, self._known, self.out_of_time)
+
+    def in_range(self, entry: Entry) -> bool:
+        return entry.covers_backend(self.plan.transport) and entry.covers_release(self.plan.environment["torch"])
+
+    def out_of_time(self) -> bool:
+        budget = self.plan.budget
+        return budget is not None and time.time() > self.plan.started + 1.05 * budget
+
+    def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
+        """A known fault of these verdicts that the program's traits predict."""
+        modes = {mode, EAGER} if program.partly_eager or program.breaks_graph or not program.traceable else {mode}
+        for entry in self.triager.known:
+            if set(verdicts) & set(entry.verdicts) and any(map(entry.covers_mode, modes)) and entry.covers_calls(program.traits):
+                return entry
+        return None
+
+    def check(self, program: Program, mode: str, *, tries: int = 1, always: bool = False) -> Judgement | None:
+        """Run, judge, triage and record. A known hang or crash is left to its witness, unless `always`."""
+        if not always and (entry := self.expected_fault(program, mode, ("hang", "crash"))):
+            self._record(writer.SKIPPED, program, mode, Judgement(entry.verdicts[0]), 0.0, entry.id)
+            return None
+        started = time.monotonic()
+        judgement = self.triager.repeat(program, mode, tries)
+        self.settle(program, mode, judgement, time.monotonic() - started)
+        return judgement
+
+    def settle(self, program: Program, mode: str, judgement: Judgement, seconds: float) -> None:
+        finding = None
+        try:
+            if judgement.is_fault:
+                finding = self.triager.attribute(Failure(program, mode, judgement))
+                self.hit.add(finding)
+        finally:  # an interrupt while shrinking must not lose the verdict
+            self._record(writer.RESULTS, program, mode, judgement, seconds, finding)
+
+    def notice(self, text: str) -> None:
+        self.note(Note(kind="notice", text=text))
+
+    def note(self, note: Note) -> None:
+        writer.append(Path(self.plan.folder), writer.NOTES, note)
+
+    def publish(self, finding: Finding) -> None:
+        writer.append(Path(self.plan.folder), writer.FINDINGS, finding)
+
+    def _record(
+        self, journal: str, program: Program, mode: str, judgement: Judgement, seconds: float, finding: str | None
+    ) -> None:
+        result = Result(
+            case=program.id,
+            op=program.op,
+            mode=mode,
+            dynamic=program.dynamic,
+            world_size=program.world_size,
+            dtype=program.dtype,
+            verdict=judgement.verdict,
+            seconds=round(seconds, 4),
+            finding=finding,
+            message=judgement.message,
+            calls=len(program.expected[0]),
+            spec=program.spec,
+        )
+        writer.append(Path(self.plan.folder), journal, result)
+
+    def _new(self, diagnosis: Diagnosis) -> None:
+        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time())
+        self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
+        self.publish(finding)
+        failure = diagnosis.failure
+        if failure.program.case:  # so that --cases-from and diff have the minimal case too
+            for mode in finding.modes:
+                self._record(writer.RESULTS, failure.program, mode, diagnosis.by_mode[mode], 0.0, finding.id)
+
+    def _known(self, entry: Entry, failure: Failure) -> None:
+        if entry.id not in self._described or failure.program.case == entry.witness:
+            self._described.add(entry.id)
+            self.publish(self.dossiers.known(entry, failure, "known"))
+
+    def _workers_joined(self, identities: list[dict[str, Any]]) -> None:
+        self.applied_fixes = identities[0]["fixes"]["applied"]
+        if len(identities) not in self._sizes_joined:
+            self._sizes_joined.add(len(identities))
+            self.note(Note(kind="workers", data=identities))

@@ -1,0 +1,49 @@
+"""The start and the end of a run: its folder, run.json, and the exit code."""
+
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from harness._settings import Plan
+from harness._store import writer
+from harness._store.reader import StoredRun
+from harness._store.records import Run, Status
+
+
+def begin(plan: Plan) -> Plan:
+    options = plan.options
+    folder = writer.create_folder(options.out)
+    settings = {
+        "profile": options.profile,
+        "world_sizes": plan.world_sizes,
+        "modes": plan.modes,
+        "budget": plan.budget,
+        "keyword": options.keyword,
+        "strict": options.strict,
+        "fix": options.fix,
+        "preload": plan.preload and plan.preload[1],
+        "cases": plan.cases if options.cases else None,
+        "known": plan.known if options.known else None,
+        "shard": options.shard,
+        "nnodes": options.nnodes,
+    }
+    started = datetime.fromtimestamp(plan.started, timezone.utc).isoformat(timespec="seconds")
+    run = Run(seed=plan.seed, started=started, environment=plan.environment, settings=settings, notices=plan.notices)
+    writer.write(folder / "run.json", run.model_dump_json(indent=2))
+    return replace(plan, folder=str(folder))
+
+
+def finish(plan: Plan, status: Status) -> StoredRun:
+    from harness._report.build import build_report
+
+    stored = StoredRun.open(plan.folder)
+    stored.warnings.clear()
+    stored.run.status = status
+    stored.run.seconds = round(time.time() - plan.started, 1)
+    build_report(stored)
+    return stored
+
+
+def is_inside(argument: str, folder: Path) -> bool:
+    return Path(argument.partition("::")[0]).resolve().is_relative_to(folder)

@@ -1,0 +1,184 @@
+"""Checks a user's options against this machine and resolves every default, before anything starts."""
+
+import os
+import re
+import secrets
+import sys
+import time
+import tokenize
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from packaging.version import Version
+
+from harness._backends import make_backend
+from harness._backends.base import Backend, Unusable
+from harness._case import MAX_WORLD_SIZE
+from harness._draw.catalog import shipped_cases
+from harness._errors import ConformError
+from harness._modes import MODES, uses_inductor
+from harness._run.probe import compiler_problem, find_interpreter, probe, relevant_variables
+from harness._settings import PROFILES, Options, Plan
+from harness._store.reader import StoredRun
+from harness._worker.wire import SECRET_VARIABLE
+
+OLDEST, NEWEST = (2, 8), (2, 16)
+_TIMEOUT_SECONDS = 15.0
+_BYTES_PER_PROCESS = 500 << 20
+
+
+def make_plan(options: Options) -> Plan:
+    started = time.time()
+    if options.cases_from:
+        options = _with_stored_defaults(options, StoredRun.open(options.cases_from))
+    python = find_interpreter(options.python or active_interpreter())
+    preload = _read_preload(options.preload)
+    device = options.device or "cpu"
+    if device in ("xla", "tpu") and options.backend not in (None, "xla"):
+        raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
+    facts = probe(python, device, options.backend, preload)
+    backend = make_backend(facts.pop("backend_name"), options.backend)
+    profile = PROFILES[options.profile]
+    world_sizes = _world_sizes(options, backend, facts["devices"])
+    notices = [*_release_notices(facts["torch"]), *backend.notices(facts["devices"] * options.nnodes)]
+    jobs = _jobs(options, backend, max(world_sizes), facts["devices"], notices)
+    cases = Path(options.cases).resolve() if options.cases else shipped_cases()
+    known = Path(options.known).resolve() if options.known else cases / "known.toml"
+    seed = options.seed if options.seed is not None else profile.seed
+    environment = {
+        **facts,
+        "python": python,
+        "device": backend.name,
+        "backend": backend.transport,
+        "label": backend.label,
+        "variables": relevant_variables(),
+    }
+    return Plan(
+        options=options,
+        python=python,
+        device=backend.name,
+        transport=backend.transport,
+        world_sizes=world_sizes,
+        modes=_modes(options, backend),
+        seed=secrets.randbelow(10**9) if seed is None else seed,
+        timeout=options.timeout or _TIMEOUT_SECONDS * backend.slowness,
+        budget=options.budget or profile.budget,
+        jobs=jobs,
+        cases=str(cases),
+        known=str(known) if not options.strict and (options.known or known.exists()) else None,
+        preload=preload,
+        environment=environment,
+        notices=notices,
+        started=started,
+    )
+
+
+def active_interpreter() -> str:
+    """The activated environment's if it has torch, else the one that runs conform."""
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        prefix = Path(os.environ.get(variable) or "/nonexistent")
+        if any(prefix.glob("lib/python*/site-packages/torch")) or any(prefix.glob("lib/*/site-packages/torch-*")):
+            return str(prefix / "bin" / "python")
+    return sys.executable
+
+
+def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
+    """Stored cases bring their world sizes and modes. A replay also keeps the run's device and case files."""
+    if options.only:
+        found = [f for f in stored.findings() if f.id == options.only]
+        sizes = [f.world_size for f in found] or [r.world_size for r in stored.results() if r.case == options.only]
+        if not sizes:
+            raise ConformError(f"{stored.folder} has no case or finding {options.only}; copy an id from its report")
+        environment = stored.run.environment
+        if options.device is None:
+            options = replace(options, device=environment["device"], backend=options.backend or environment["backend"])
+    else:
+        sizes = [result.world_size for result in stored.results()]
+        if not sizes:
+            raise ConformError(f"{stored.folder} holds no results; give --cases-from a run that has some")
+    settings = stored.run.settings
+    same_device = (options.device or "cpu") == stored.run.environment["device"]
+    return replace(
+        options,
+        world_sizes=options.world_sizes or sorted(set(sizes)),
+        modes=options.modes or (settings.get("modes") if same_device else None),
+        cases=options.cases or settings.get("cases"),
+        seed=stored.run.seed if options.seed is None else options.seed,
+    )
+
+
+def _read_preload(name: str | None) -> tuple[str, str] | None:
+    if name is None:
+        return None
+    try:
+        with tokenize.open(name) as file:
+            source = file.read()
+        compile(source, name, "exec")
+    except OSError as error:
+        raise ConformError(f"cannot read --preload {name} ({error.strerror}); check the path") from error
+    except (SyntaxError, ValueError) as error:
+        raise ConformError(f"--preload {name} is not valid Python ({error}); fix it") from error
+    return source, str(Path(name).resolve())
+
+
+def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
+    asked = options.world_sizes
+    default = (2,) if options.files else PROFILES[options.profile].world_sizes
+    if options.nnodes > 1:
+        if not (options.nproc_per_node and re.fullmatch(r".+:\d{1,5}", options.listen or "")):
+            raise ConformError("--nnodes needs --nproc-per-node and --listen HOST:PORT; see docs/several-machines.md")
+        if len(os.environ.get(SECRET_VARIABLE, "")) < 16:
+            raise ConformError(f"--nnodes needs a shared secret; set {SECRET_VARIABLE} to 16 or more characters")
+        if backend.device_type == "xla":
+            raise ConformError("XLA runs on one machine only; leave out --nnodes")
+        total = options.nnodes * options.nproc_per_node
+        if asked and max(asked) > total:
+            raise ConformError(f"world size {max(asked)} exceeds the {total} ranks of these nodes; lower it")
+        asked, devices = asked or [total], devices * options.nnodes
+    elif options.listen or options.nproc_per_node:
+        raise ConformError("--listen and --nproc-per-node are for several machines; add --nnodes, or leave them out")
+    try:
+        sizes = backend.world_sizes(default, asked, devices)
+    except Unusable as error:
+        raise ConformError(str(error)) from error
+    if max(sizes) > MAX_WORLD_SIZE:
+        raise ConformError(f"world size {max(sizes)} is past the limit of {MAX_WORLD_SIZE}; lower --world-sizes")
+    local = backend.processes(max(sizes)) // options.nnodes
+    if local * _BYTES_PER_PROCESS > psutil.virtual_memory().total:
+        raise ConformError(f"{local} ranks need about {local / 2:.0f} GB, more than this machine has; lower --world-sizes")
+    return sizes
+
+
+def _modes(options: Options, backend: Backend) -> list[str]:
+    possible = {*backend.modes, *backend.nightly_modes, *backend.ladder}
+    modes = options.modes or [*backend.modes, *(backend.nightly_modes if options.profile == "nightly" else ())]
+    if impossible := [mode for mode in modes if mode not in possible]:
+        choices = ", ".join(sorted(possible, key=MODES.index))
+        raise ConformError(f"mode {impossible[0]} does not exist on {backend.label}; choose from {choices}")
+    if any(map(uses_inductor, modes)) and (problem := compiler_problem()):
+        raise ConformError(problem)
+    return sorted(set(modes), key=MODES.index)
+
+
+def _release_notices(torch: str) -> list[str]:
+    release = Version(torch).release[:2]
+    if release < OLDEST:
+        raise ConformError(f"torch {torch} is older than 2.8; choose a newer one with --python or TORCH")
+    if release > NEWEST:
+        return [f"torch {torch} is newer than any release that conform knows; known.toml may be out of date for it."]
+    return []
+
+
+def _jobs(options: Options, backend: Backend, world_size: int, devices: int, notices: list[str]) -> int:
+    if options.jobs == "auto":
+        by_memory = psutil.virtual_memory().available // ((backend.processes(world_size) + 2) * _BYTES_PER_PROCESS)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        jobs = max(1, min(cores // world_size, by_memory))
+    else:
+        jobs = max(1, int(options.jobs or 1))
+    room = 1 if options.nnodes > 1 else backend.parallel_runs(world_size, devices)
+    if room is not None and jobs > room:
+        notices.append(f"Running {room} at a time, not {jobs}: parallel runs never share a device or a node.")
+        return room
+    return jobs

@@ -1,0 +1,72 @@
+"""What a run prints: the seed first, then progress, then the findings and the report's path."""
+
+import os
+import sys
+import time
+from typing import IO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from harness._report.wording import printable, verdict_sentence
+from harness._settings import Plan
+from harness._store.reader import StoredRun
+
+_PLAIN_SECONDS = 15  # between progress lines in a log
+
+
+class Terminal:
+    def __init__(self, file: IO[str] | None = None) -> None:
+        self._console = Console(file=file or sys.stdout, markup=False, highlight=False, soft_wrap=True, emoji=False)
+        self._bar: Progress | None = None
+        self._total = self._done = 0
+        self._last_line = time.monotonic()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(printable(text), style=style)
+
+    def header(self, plan: Plan) -> None:
+        environment = plan.environment
+        self.say(f"seed {plan.seed}, torch {environment['torch']} at {plan.python}", "bold")
+        sizes = ", ".join(map(str, plan.world_sizes))
+        self.say(f"{environment['label']}; world sizes {sizes}; {', '.join(plan.modes)}" + "; with fixes" * plan.options.fix)
+        for notice in plan.notices:
+            self.say(notice, "yellow")
+
+    def start(self, total: int) -> None:
+        self._total = total
+        if self._console.is_terminal and not os.environ.get("CI") and not self._bar:
+            columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+            self._bar.add_task("starting workers", total=total)
+            self._bar.start()
+
+    def advance(self, name: str) -> None:
+        self._done += 1
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], advance=1, description=name[:60])
+        elif time.monotonic() - self._last_line > _PLAIN_SECONDS:
+            self._last_line = time.monotonic()
+            self.say(f"[{self._done}/{self._total}] {name}")
+
+    def stop(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def summary(self, stored: StoredRun) -> None:
+        run, findings = stored.run, stored.findings()
+        self.say("")
+        for finding in reversed(findings):  # new ones last, where the eye lands
+            if finding.state == "new":
+                self.say(f"NEW    {finding.verdict:<11} {finding.title}", "bold red")
+                self.say(f"       {finding.message}\n       repro: {stored.folder / finding.repro}")
+            else:
+                self.say(f"{finding.state:<6} {finding.verdict:<11} {finding.title}", "green" * (finding.state == "fixed"))
+        for note in [note for note in stored.notes() if note.kind == "notice"][:5]:
+            self.say(note.text, "yellow")
+        if run.unmatched:
+            self.say(f"Entries of known.toml that matched nothing: {', '.join(run.unmatched)}", "yellow")
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count)
+        self.say(f"\n{verdict_sentence(run, findings)}", "bold")
+        self.say(f"{counts or 'No results'} in {run.seconds:.0f} s")
+        self.say(f"Report: {stored.folder / 'report.html'}")

@@ -1,0 +1,75 @@
+"""What a user asked of a run, and what that comes to on this machine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Profile:
+    world_sizes: tuple[int, ...]
+    seed: int | None  # None draws a fresh one
+    budget: float | None  # None runs a fixed number of cases, and so always the same ones
+
+
+PROFILES = {
+    "quick": Profile((2, 3), seed=0, budget=None),
+    "nightly": Profile(tuple(range(1, 9)), seed=None, budget=3600),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `conform run`, `check` and `replay`. None means not given."""
+
+    device: str | None = None
+    backend: str | None = None
+    python: str | None = None
+    world_sizes: list[int] | None = None
+    modes: list[str] | None = None
+    keyword: str | None = None
+    jobs: str | None = None
+    profile: str = "quick"
+    budget: float | None = None
+    seed: int | None = None
+    timeout: float | None = None
+    fix: bool = False
+    strict: bool = False
+    preload: str | None = None
+    cases: str | None = None
+    known: str | None = None
+    cases_from: str | None = None
+    carry: str | None = None
+    out: str | None = None
+    shard: list[int] | None = None
+    nnodes: int = 1
+    nproc_per_node: int | None = None
+    listen: str | None = None
+    files: list[str] = field(default_factory=list)  # of `check`
+    only: str | None = None  # of `replay`
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Options with every default resolved. It is JSON, because xdist workers get a copy."""
+
+    options: Options
+    python: str
+    device: str
+    transport: str
+    world_sizes: list[int]
+    modes: list[str]
+    seed: int
+    timeout: float
+    budget: float | None
+    jobs: int
+    cases: str
+    known: str | None
+    preload: tuple[str, str] | None  # source and path
+    environment: dict[str, Any]
+    notices: list[str]
+    started: float
+    folder: str = ""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Plan":
+        return cls(**{**data, "options": Options(**data["options"])})

@@ -1,0 +1,104 @@
+"""The records in a run folder. Readers ignore keys they do not know, so later releases may add some."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from harness._modes import Verdict
+
+FORMAT = 1
+Status = Literal["running", "complete", "interrupted", "failed"]
+State = Literal["new", "known", "fixed"]
+
+
+class Result(BaseModel):
+    """A line of results.jsonl. A line of skipped.jsonl has the verdict that its known fault predicts."""
+
+    case: str
+    op: str
+    mode: str
+    dynamic: str
+    world_size: int
+    dtype: str
+    verdict: Verdict
+    seconds: float
+    finding: str | None = None
+    message: str = ""
+    calls: int = 1  # of the compiled program, each with other data or sizes
+    spec: dict[str, Any]
+
+
+class Column(BaseModel):
+    label: str
+    note: str = ""  # the shape, or why there are no values
+    values: list[str] = []
+    differs: list[bool] = []
+
+
+class Evidence(BaseModel):
+    """One tensor on one rank: the oracle's elements and each mode's, from element `start` on."""
+
+    rank: int
+    name: str
+    start: int
+    columns: list[Column]
+
+
+class Rung(BaseModel):
+    mode: str
+    dynamic: str
+    verdict: Verdict
+    same_fault: bool
+
+
+class Finding(BaseModel):
+    id: str
+    op: str
+    verdict: Verdict
+    modes: list[str]
+    state: State
+    title: str
+    message: str
+    repro: str
+    case: str = ""
+    spec: dict[str, Any] = {}
+    world_size: int = 0
+    program: str = ""
+    minimal: bool = True
+    hit_rate: float = 1.0
+    found_after: float = 0.0  # seconds into the run
+    first_layer: str = ""
+    ladder: list[Rung] = []
+    evidence: list[Evidence] = []
+    detail: str = ""
+    logs: dict[int, str] = {}
+    doc: str = ""
+    cause: str = ""
+    link: str = ""
+    fix: str = ""
+    workaround: str = ""
+    entry: str = ""  # for known.toml
+    script: str = ""  # the repro's text; findings.json leaves it out
+
+
+class Note(BaseModel):
+    """A `problem` means that the run could not do all that was asked."""
+
+    kind: Literal["problem", "notice", "workers", "unmatched"]
+    text: str = ""
+    data: Any = None
+
+
+class Run(BaseModel):
+    format: int = FORMAT
+    status: Status = "running"
+    exit_code: int | None = None
+    seed: int
+    started: str = ""
+    seconds: float = 0.0
+    counts: dict[str, int] = {}
+    environment: dict[str, Any]
+    settings: dict[str, Any] = {}
+    problems: list[str] = []
+    notices: list[str] = []
+    unmatched: list[str] = []  # entries of known.toml that applied and matched nothing

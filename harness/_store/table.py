@@ -1,0 +1,34 @@
+"""A run's results as a pandas table."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from harness._store.reader import StoredRun
+from harness._store.records import Result
+
+_FIELDS = [name for name in Result.model_fields if name != "spec"]
+
+
+def to_frame(results: Iterable[Result]) -> pd.DataFrame:
+    """The whole case would take ten times the memory, so it is summarised as `shapes` and `options`."""
+    rows = [[*(getattr(result, name) for name in _FIELDS), *_summary(result)] for result in results]
+    return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options"])
+
+
+def _summary(result: Result) -> tuple[str, str]:
+    calls = result.spec.get("calls", [])
+    shapes = " ".join(f"({','.join(map(str, call['shape']))})" for call in calls)
+    options = (f"{name}={value}" for part in (*calls, result.spec) for name, value in part.get("options", {}).items())
+    return shapes, " ".join(options)
+
+
+def load(run: str | Path) -> pd.DataFrame:
+    """One row for each case and mode of a run folder. One that was cut short loads with a warning."""
+    stored = StoredRun.open(run)
+    frame = to_frame(stored.results())
+    for warning in stored.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return frame

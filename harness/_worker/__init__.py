@@ -1,0 +1,1 @@
+"""What runs inside torchrun. It imports only torch and the standard library."""

@@ -1,0 +1,142 @@
+"""Runs one program's text on one rank and records what happened. It judges nothing."""
+
+import ctypes
+import functools
+import importlib.util
+import linecache
+import resource
+import sys
+import threading
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness._backends.base import Backend
+from harness._worker import prelude, wire
+
+_counter = threading.local()
+# Frames that every call passes through, and so say nothing about where it failed.
+_PLUMBING = ("_ops.py", "c10d_logger.py", "typing_extensions.py", "eval_frame.py", "external_utils.py")
+
+
+def count_graph_runs() -> None:
+    """Count executions of compiled graphs, leaving torch.compile's backend as users get it."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    compile_graph = OutputGraph.call_user_compiler
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        graph = compile_graph(*args, **kwargs)
+
+        def run(*inputs: Any) -> Any:
+            _counter.graphs = getattr(_counter, "graphs", 0) + 1
+            return graph(*inputs)
+
+        return run
+
+    OutputGraph.call_user_compiler = counting  # type: ignore[method-assign]
+
+
+class Runner:
+    def __init__(self, backend: Backend, device: Any) -> None:
+        self._backend = backend
+        self.device = device
+        self._rank = dist.get_rank()
+        self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
+
+    def run(self, request: wire.Request) -> wire.Reply:
+        reply = wire.Reply(status="setup", calls=[], graphs=[], error=None, unfinished_work=False, megabytes=0)
+        try:
+            if missing := [name for name in request["requires"] if not _exists(name)]:
+                reply["status"] = "missing"
+                raise AttributeError(f"this torch has no {missing[0]}")
+            scope, program = self._load(request)
+            for _ in range(request["runs"]):
+                for arguments in scope["each_call"](self._rank, self.device):
+                    reply["status"], _counter.graphs = "raised", 0
+                    observe = functools.partial(scope["observe"], program, self._rank, self.device, *arguments)
+                    reply["calls"].append(self._record(observe))
+                    reply["graphs"].append(_counter.graphs)
+                    reply["status"] = "setup"
+            reply["status"] = "returned"
+        except (Exception, SystemExit) as error:
+            reply["error"], self._loaded = _describe(error), None
+        reply["unfinished_work"] = torch._C._distributed_c10d._get_work_registry_size() > 0
+        reply["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        return reply
+
+    def _load(self, request: wire.Request) -> tuple[dict[str, Any], Any]:
+        """A repeated request keeps its graph, which is how a race gets many cheap tries."""
+        if self._loaded and self._loaded[0] == request:
+            return self._loaded[1:]
+        if request["compile"]:
+            self._backend.reset_compiler()  # Dynamo gives up on a function after a few recompiles
+        name, path = f"conform_case_{self._rank}", request["path"] or "case.py"
+        module = sys.modules[name] = types.ModuleType(name)
+        scope = vars(module)
+        if not request["path"]:
+            scope |= {key: value for key, value in vars(prelude).items() if not key.startswith("__")}
+        else:
+            # A user's file sees only its own names.
+            scope |= {"_leaves": prelude.leaves, "_gradients": prelude.gradients}
+            scope["__file__"] = path
+            sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
+        linecache.cache[path] = len(request["text"]), None, request["text"].splitlines(True), path
+        exec(compile(request["text"], path, "exec"), scope)
+        program = scope["program"]
+        if request["compile"] and self._rank not in request["eager_ranks"]:
+            program = torch.compile(program, **request["compile"])
+        self._loaded = request, scope, program
+        return scope, program
+
+    def _record(self, observe: Any) -> dict[str, wire.Packed | str]:
+        def consume() -> dict[str, Any]:
+            # Copy on the device before synchronising, so that a missing wait shows as stale data.
+            return {name: _snapshot(value) for name, value in observe().items()}
+
+        snapshots = self._backend.launch(consume)
+        self._backend.synchronize()
+        return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
+
+
+def _exists(dotted: str) -> bool:
+    root, *attributes = dotted.split(".")
+    if not attributes:
+        return importlib.util.find_spec(root) is not None
+    try:
+        functools.reduce(getattr, attributes, getattr(prelude, root))
+    except AttributeError:
+        return False
+    return True
+
+
+def _snapshot(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    data = value.detach()
+    if data.dtype == torch.bool and data.device.type != "xla":
+        data = data.view(torch.uint8)  # a copy as bool would turn a stray byte 2 into 1
+    return data.clone(memory_format=torch.contiguous_format), str(value.dtype), value.stride()
+
+
+def _pack(copy: torch.Tensor, dtype: str, stride: tuple[int, ...]) -> wire.Packed:
+    host = copy.cpu().resolve_conj().resolve_neg().contiguous()
+    data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
+    return {"dtype": dtype.removeprefix("torch."), "shape": tuple(host.shape), "stride": tuple(stride), "data": data}
+
+
+def _describe(error: BaseException) -> wire.Raised:
+    frames = list(getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__))
+    inside = [f for f in frames if "/torch" in f.filename and not f.filename.endswith(_PLUMBING)]
+    classes = {cls.__name__ for cls in type(error).__mro__}
+    return {
+        "type": type(error).__name__,
+        "message": str(error)[:6000] or (frames[-1].line or ""),
+        "where": f"{Path(inside[-1].filename).name}:{inside[-1].name}" if inside else "",
+        "traceback": "".join(traceback.format_exception(error))[-6000:],
+        "from_tracing": bool(classes & {"Unsupported", "UserError"}),
+    }

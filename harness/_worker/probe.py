@@ -1,0 +1,49 @@
+"""Reports what an interpreter has: a JSON request on stdin, a JSON answer on the last line of stdout."""
+
+import json
+import platform
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from harness._backends import make_backend
+from harness._backends.base import Unusable
+
+
+def run_preload(source: str, path: str) -> None:
+    import types
+
+    module = sys.modules["conform_preload"] = types.ModuleType("conform_preload")
+    module.__file__ = path
+    exec(compile(source, path, "exec"), vars(module))
+
+
+def _facts(request: dict[str, Any]) -> dict[str, Any]:
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise Unusable(f"{sys.executable} has no torch; install it there, or choose another with --python")
+    # Importing torch takes seconds, and a CPU run needs no more than this file says.
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    if request["preload"] and request["device"] != "cpu":
+        run_preload(*request["preload"])
+    backend = make_backend(request["device"], request["transport"])
+    return {
+        "torch": build["__version__"],
+        "torch_commit": build.get("git_version", ""),
+        "torch_path": str(Path(spec.origin).parent),
+        "python_version": platform.python_version(),
+        "platform": platform.platform(),
+        "backend_name": backend.name,
+        **backend.inspect(),
+        "device_type": backend.device_type,
+    }
+
+
+def main() -> None:
+    try:
+        answer = _facts(json.load(sys.stdin))
+    except Unusable as error:
+        answer = {"problem": str(error)}
+    print("\n" + json.dumps(answer))

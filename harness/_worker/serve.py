@@ -1,0 +1,127 @@
+"""A forked worker: joins groups and runs programs until the driver hangs up."""
+
+import faulthandler
+import hashlib
+import os
+import resource
+import sys
+import threading
+import time
+import traceback
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness._backends.base import Backend
+from harness._worker import prelude, wire
+from harness._worker.execute import Runner, count_graph_runs
+from harness._worker.probe import run_preload
+
+_BEAT_SECONDS = 0.2
+_COMPILER_FILES = ("_dynamo/convert_frame", "_inductor/compile_fx", "_inductor/codecache", "triton", "importlib")
+
+
+def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank: int, order: dict[str, Any]) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    warnings.simplefilter("ignore", FutureWarning)
+    count_graph_runs()
+    if setup["preload"]:
+        # Cached graphs must not cross between a patched torch and a stock one.
+        torch.compiler.config.cache_key_tag += hashlib.sha256(setup["preload"][0].encode()).hexdigest()
+        run_preload(*setup["preload"])
+    fixes: dict[str, Any] = {"applied": [], "skipped": {}}
+    if setup["fix"]:
+        from harness.fixes import apply
+
+        report = apply()
+        fixes = {"applied": list(report.applied), "skipped": dict(report.skipped)}
+
+    def serve_rank(own_rank: int) -> None:
+        try:
+            driver = wire.connect(address, secret)
+            wire.send(driver, "worker", {"rank": own_rank, "generation": order["generation"]})
+            _Rank(driver, backend, own_rank, order["world_size"], fixes).loop()
+        except BaseException:
+            traceback.print_exc()  # a replica thread's error would otherwise wait for the other threads
+        os._exit(1)
+
+    backend.start_ranks(rank, order["world_size"], serve_rank)
+
+
+class _Rank:
+    def __init__(self, driver: Connection, backend: Backend, rank: int, world_size: int, fixes: dict[str, Any]) -> None:
+        self._driver, self._backend, self._fixes = driver, backend, fixes
+        self._rank, self._world_size = rank, world_size
+        self._sending = threading.Lock()
+        self._busy = False
+        self._thread = threading.get_ident()
+        self._agent_store: Any = None
+
+    def loop(self) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
+        runner = None
+        while True:
+            kind, body = wire.receive(self._driver)
+            self._busy = True
+            answer: Any
+            if kind == "join":
+                runner = None  # lets go of the old groups
+                runner = Runner(self._backend, self._join(body))
+                answer = self._identity(runner.device)
+            else:
+                assert runner is not None
+                answer = runner.run(body)
+            with self._sending:
+                self._busy = False
+                wire.send(self._driver, "answer", answer)
+
+    def _join(self, key: str) -> Any:
+        if dist.is_initialized():
+            prelude.subgroup.cache_clear()
+            prelude.mesh.cache_clear()
+            dist.destroy_process_group()
+        store: Any
+        if key.startswith("/"):
+            store = dist.FileStore(key, -1)
+        else:
+            self._agent_store = self._agent_store or dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            store = dist.PrefixStore(key, self._agent_store)
+        return self._backend.join(self._rank, self._world_size, store)
+
+    def _identity(self, device: Any) -> dict[str, Any]:
+        """What this rank really has, not what it was asked for."""
+        group: Any = dist.group.WORLD
+        if type(group) is dist.ProcessGroup:
+            group = group._get_backend(device)
+        return {
+            "rank": dist.get_rank(),
+            "world_size": dist.get_world_size(),
+            "device": str(torch.empty(0, device=device).device),
+            "backend": str(dist.get_backend()),
+            "backend_class": type(group).__name__,
+            "torch": str(torch.__version__),
+            "fixes": self._fixes,
+        }
+
+    def _beat(self) -> None:
+        """Tell the driver when time goes to compiling, and where this rank is when it does not."""
+        stuck = 0
+        while True:
+            time.sleep(_BEAT_SECONDS)
+            if not self._busy:
+                stuck = 0
+                continue
+            frame = sys._current_frames()[self._thread]
+            files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+            compiling = any(part in file for file in files for part in _COMPILER_FILES)
+            stuck = 0 if compiling else stuck + 1
+            stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
+            del frame
+            note = stack and stack + self._backend.diagnostics()
+            with self._sending:
+                if self._busy and (compiling or note):
+                    wire.send(self._driver, "compiling" if compiling else "stack", note)

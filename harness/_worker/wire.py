@@ -1,0 +1,75 @@
+"""The messages between driver and workers. They hold only built-in types, so any Python can read them."""
+
+import pickle
+import socket
+from multiprocessing.connection import Client, Connection
+from typing import Any, Literal, TypedDict
+
+SECRET_VARIABLE = "CONFORM_SECRET"
+
+
+class Setup(TypedDict):
+    device: str
+    transport: str
+    modes: list[str]
+    fix: bool
+    preload: tuple[str, str] | None  # source and path
+    cache: str  # names this torch build's compile cache
+    environment: dict[str, str]  # defaults, which the node's own variables override
+
+
+class Request(TypedDict):
+    text: str
+    path: str  # of a user's own program, else empty
+    compile: dict[str, Any] | None
+    requires: tuple[str, ...]
+    eager_ranks: list[int]
+    runs: int
+
+
+class Raised(TypedDict):
+    type: str
+    message: str
+    where: str  # the innermost Python function of torch that the call reached
+    traceback: str
+    from_tracing: bool  # Dynamo gave up, so the program may still run with graph breaks
+
+
+class Packed(TypedDict):
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    data: bytes  # in logical order
+
+
+class Reply(TypedDict):
+    status: Literal["returned", "raised", "setup", "missing"]
+    calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
+    graphs: list[int]  # how many compiled graphs ran in each call
+    error: Raised | None
+    unfinished_work: bool
+    megabytes: int
+
+
+def send(connection: Connection, kind: str, body: Any = None) -> None:
+    connection.send_bytes(pickle.dumps((kind, body), protocol=4))
+
+
+def receive(connection: Connection) -> tuple[str, Any]:
+    """Only ever call this on an authenticated connection: it unpickles."""
+    kind, body = pickle.loads(connection.recv_bytes())
+    return kind, body
+
+
+def connect(address: str, secret: bytes) -> Connection:
+    if address.startswith("/"):
+        return Client(address, authkey=secret)
+    host, _, port = address.rpartition(":")
+    return without_delay(Client((host, int(port)), authkey=secret))
+
+
+def without_delay(connection: Connection) -> Connection:
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
+        twin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        twin.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return connection
