@@ -38,7 +38,7 @@ class Backend:
     modes: tuple[str, ...] = ("eager", "aot_eager", "inductor")
     nightly_modes: tuple[str, ...] = ("inductor_reorder",)
     ladder: tuple[str, ...] = ("eager", "dynamo", "aot_eager", "aot_eager_decomp_partition", "inductor")
-    dtypes: tuple[str, ...] = (*COMMON_DTYPES, "int16")
+    dtypes: tuple[str, ...] = (*COMMON_DTYPES, *COMMON_DTYPES, "int16")  # mostly refused, so drawn less
     slowness = 1.0  # scales deadlines
     can_regroup = True
 

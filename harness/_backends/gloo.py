@@ -22,6 +22,12 @@ GLOO = (
     *ANY_BACKEND,
     Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE),
     Capability(
+        ("kind=complex", "op=funcol.*|op=dist.gather|op=nn.gather|op=nn.scatter"),
+        "Gloo takes complex tensors only where the function's documentation promises it",
+        r"Invalid scalar type",
+        _SOURCE,
+    ),
+    Capability(
         ("reduce=avg",),
         "Gloo averages only floats, and only in newer releases",
         r"Cannot use ReduceOp.AVG with Gloo|result type Float can't be cast",
@@ -50,8 +56,6 @@ class Cpu(Backend):
 
         import harness._worker.prelude  # noqa: F401
 
-        if list(modes) == ["eager"]:
-            return
         backend = "inductor" if any(map(uses_inductor, modes)) else "aot_eager"
         with contextlib.suppress(Exception):  # a case will meet the same error, and report it
             torch.compile(_increment, backend=backend)(torch.ones(2))

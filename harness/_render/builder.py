@@ -10,7 +10,7 @@ from harness._case import MAX_ELEMENTS, Call, Case, Shape
 from harness._draw.catalog import Collective
 from harness._render import steps
 from harness._render.choices import Choices, Inapplicable, Picker
-from harness._render.draft import Draft, Variable, overlaps, shares_storage
+from harness._render.draft import Draft, Variable, shares_storage
 from harness._render.observation import Observation, observe
 from harness._render.program import Program, Refusal
 from harness._render.site import Site
@@ -20,6 +20,7 @@ from harness._traits import option_trait
 
 LARGE = 4096  # elements in one block
 
+_STRIDE_TRAITS = {"strided", "gaps", "mixed_strides"}
 _LAYOUT_REFUSAL = Refusal(
     "this memory layout is refused",
     r"must be contiguous|to be contiguous|non-?contiguous|non-overlapping and dense|is_contiguous"
@@ -120,8 +121,8 @@ def _render_round(
     traits: list[set[str]] = []
     for index, (call, op, choices) in enumerate(zip(case.calls, ops, own, strict=True)):
         found = _render_call(draft, op, call.shape, choices, first=index == 0)
-        if "source" in choices.taken and any("strided" in earlier for earlier in traits):
-            found.add("strided")  # the real tensor may keep strides that the oracle's does not
+        if "source" in choices.taken:  # a real result may keep strides that the oracle's does not
+            found |= _STRIDE_TRAITS & set().union(*traits)
         if "strided" in found:
             draft.refusals.append(_LAYOUT_REFUSAL)
         traits.append(found | {f"ndim={len(call.shape)}"})
@@ -134,9 +135,7 @@ def _render_call(draft: Draft, op: Collective, shape: Shape, choices: Choices, f
     site = Site(draft, op, shape, choices, outside)
     op.describe(site)
     draft.lines = draft.body
-    passed = site._operands.passed
-    traits = site._traits | ({"strided"} if not all(t.is_contiguous() for t in passed) else set())
-    traits |= {"overlapping"} if any(map(overlaps, passed)) else set()
+    traits = site._traits | site._operands.traits
     traits |= {"lone_member"} if site.size == 1 else set()
     draft.last_result = None
     for index, result in enumerate(site._results):

@@ -57,6 +57,7 @@ class Draft:
     returned: list[Variable] = field(default_factory=list)
     watched: dict[str, Role] = field(default_factory=dict)  # by expression
     unspecified: set[tuple[int, str]] = field(default_factory=set)
+    maybe_aliased: set[str] = field(default_factory=set)
     inexact: list[torch.Tensor] = field(default_factory=list)
     written: list[torch.Tensor] = field(default_factory=list)
     in_flight: list[tuple[Variable, list[torch.Tensor]]] = field(default_factory=list)

@@ -36,6 +36,7 @@ class Operands:
         self._choices = choices
         self._members = members
         self.reduction = ""
+        self.traits: set[str] = set()
         self.passed: list[torch.Tensor] = []
 
     def for_world(self, items: Sequence[T]) -> list[T]:
@@ -45,7 +46,15 @@ class Operands:
 
     def operand(self, name: str) -> Operand:
         ranks = [self._draft.scopes[rank][name] for rank in self._members]
-        self.passed += [value for value in ranks if isinstance(value, torch.Tensor)]
+        tensors = [value for value in ranks if isinstance(value, torch.Tensor)]
+        self.passed += tensors
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            self.traits.add("strided")
+            orders = [sorted(range(t.dim()), key=lambda dim: -t.stride(dim)) for t in tensors]  # noqa: B023
+            if not all(t.permute(order).is_contiguous() for t, order in zip(tensors, orders, strict=True)):
+                self.traits.add("gaps")
+            if len({tensor.stride() for tensor in tensors}) > 1:
+                self.traits.add("mixed_strides")
         return Operand(name, ranks)
 
     def flowing(self, shapes: Sequence[Shape], *, isolated: bool) -> Operand:

@@ -241,6 +241,8 @@ class Site:
             group = f"group={self.group()}"
         names = [draft.name("y") for _ in results]
         target = f"[{', '.join(names)}]" if unpack else names[0]
+        if self._writes:
+            draft.maybe_aliased.update(names)  # what it returns may be the output that it was given
         self.lines(f"{target} = {self.function}({', '.join([*map(str, arguments), group])})")
         self._results = []
         for name, result in zip(names, results, strict=True):

@@ -43,7 +43,8 @@ def refit(draft: Draft, name: str, shape: Shape, ranks: Ranks) -> str:
 
 def apply_step(draft: Draft, choices: Choices, option: str, name: str, ranks: Ranks) -> str:
     """Maybe add one step that keeps the shape and dtype."""
-    step = choices.choose(option, _steps_for(draft, draft.tensors(name, ranks)), 0.35)
+    steps = _steps_for(draft, draft.tensors(name, ranks))
+    step = choices.choose(option, [s for s in steps if s != "in_place" or name not in draft.maybe_aliased], 0.35)
     if step == "none":
         return name
     if step == "graph_break":

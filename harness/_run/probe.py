@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,15 @@ BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
 
 _RELEVANT = ("TORCH", "PYTORCH_", "NCCL_", "GLOO_", "XLA_", "PJRT_", "TPU_", "CUDA_", "OMP_", "CXX")
 _SENSITIVE = ("SECRET", "TOKEN", "KEY", "PASS", "CREDENTIAL", "AUTH", "COOKIE", "URL")
+
+
+def active_interpreter() -> str:
+    """The activated environment's if it has torch, else the one that runs conform."""
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        prefix = Path(os.environ.get(variable) or "/nonexistent")
+        if any(prefix.glob("lib/python*/site-packages/torch")) or any(prefix.glob("lib/*/site-packages/torch-*")):
+            return str(prefix / "bin" / "python")
+    return sys.executable
 
 
 def find_interpreter(name: str) -> str:

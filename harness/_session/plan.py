@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import sys
 import time
 import tokenize
 from dataclasses import replace
@@ -18,7 +17,7 @@ from harness._case import MAX_WORLD_SIZE
 from harness._draw.catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
-from harness._run.probe import compiler_problem, find_interpreter, probe, relevant_variables
+from harness._run.probe import active_interpreter, compiler_problem, find_interpreter, probe, relevant_variables
 from harness._settings import PROFILES, Options, Plan
 from harness._store.reader import StoredRun
 from harness._worker.wire import SECRET_VARIABLE
@@ -72,15 +71,6 @@ def make_plan(options: Options) -> Plan:
         notices=notices,
         started=started,
     )
-
-
-def active_interpreter() -> str:
-    """The activated environment's if it has torch, else the one that runs conform."""
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        prefix = Path(os.environ.get(variable) or "/nonexistent")
-        if any(prefix.glob("lib/python*/site-packages/torch")) or any(prefix.glob("lib/*/site-packages/torch-*")):
-            return str(prefix / "bin" / "python")
-    return sys.executable
 
 
 def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:

@@ -19,6 +19,7 @@ from harness._store.records import Column, Evidence, Finding, Rung, State
 from harness._triage import identity
 from harness._triage.known import Entry
 from harness._triage.triager import Diagnosis, Failure, tries_for
+from harness.fixes._export import exported_module
 
 _SHOWN_ELEMENTS = 24
 _SHOWN_RANKS = 8
@@ -81,11 +82,9 @@ class Dossiers:
 
     def _script(self, title: str, failure: Failure, hit_rate: float) -> str:
         program, judgement = failure.program, failure.judgement
-        patches = {"preload.py": self._plan.preload[0]} if self._plan.preload else {}
+        patches = {"conform_preload": self._plan.preload[0]} if self._plan.preload else {}
         if self._plan.options.fix:
-            from harness._cli.fix import exported_module
-
-            patches["fixes.py"] = exported_module() + "\napply()\n"
+            patches["conform_fixes"] = exported_module() + "\napply()\n"
         return repro_script(
             program,
             failure.mode,

@@ -101,6 +101,8 @@ def _substitutions(program: Program) -> Iterator[Edit]:
         for name, value in holder.options.items():  # type: ignore[attr-defined]
             if name in ("odd_layout", "view_layout"):
                 yield _setter(at, {name: None, "layout": value})
+            if name == "layout" and "odd_layout" in holder.options:  # type: ignore[attr-defined]
+                yield _setter(at, {name: None, "odd_layout": value})
             # Later alternatives first, so that the simplest one that fails is applied last.
             earlier = offered[name][1 : offered[name].index(value)]
             yield from (_setter(at, {name: other}) for other in reversed(earlier[:3]))

@@ -1,0 +1,91 @@
+"""Applies and reverts the fixes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.compiler.config
+
+from harness.fixes._arguments import (
+    COALESCED_INPUT_LIST,
+    NEGATIVE_GATHER_DIM,
+    NESTED_RANKS,
+    PERMUTE_ANY_SHAPE,
+    XLA_REDUCE_OPS,
+)
+from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_STRIDES, SCALAR_GATHER
+from harness.fixes._outputs import CHECKED_OUTPUTS
+from harness.fixes._patching import Patcher, UnexpectedTorch
+from harness.fixes._stacked import GLOO_STACKED, STACKED_GATHER, STACKED_REDUCE_SCATTER
+
+_FIXES = {
+    fix.name: fix
+    for fix in (
+        *(STACKED_GATHER, STACKED_REDUCE_SCATTER, CHECKED_OUTPUTS, SCALAR_GATHER, NEGATIVE_GATHER_DIM),
+        *(PERMUTE_ANY_SHAPE, COALESCED_INPUT_LIST, NESTED_RANKS, BROADCAST_LAYOUTS),
+        *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, XLA_REDUCE_OPS),
+    )
+}
+_active: dict[str, Patcher] = {}  # in the order applied
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of the fixes asked for, those now in force, and the reason for each of the others."""
+
+    applied: tuple[str, ...]
+    skipped: Mapping[str, str]
+
+
+def available() -> dict[str, str]:
+    """What each fix does, by name."""
+    return {name: fix.summary for name, fix in _FIXES.items()}
+
+
+def apply(*names: str) -> Report:
+    """Apply the named fixes, or all of them. Calling it again changes nothing. Call it on every rank.
+
+    It resets torch.compile, since graphs compiled earlier would keep the faults. If it raises
+    UnexpectedTorch, it has applied nothing.
+    """
+    if unknown := [name for name in names if name not in _FIXES]:
+        raise ValueError(f"no fix is called {unknown[0]!r}; choose from {', '.join(_FIXES)}")
+    wanted = [name for name in _FIXES if name in names or not names]
+    skipped = {name: why for name in wanted if name not in _active and (why := _FIXES[name].unneeded())}
+    missing = [name for name in wanted if name not in _active and name not in skipped]
+    before = len(_active)
+    for name in missing:
+        patcher = _active[name] = Patcher()
+        try:
+            _FIXES[name].install(patcher)
+            # Inductor and AOTAutograd key their disk caches on this, so stock and fixed graphs never mix.
+            patcher.attribute(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+{name}")
+        except UnexpectedTorch as error:
+            _revert_to(before)
+            raise UnexpectedTorch(f"cannot apply {name}: {error}; name the other fixes to go without it") from None
+    if missing:
+        torch.compiler.reset()
+    return Report(tuple(name for name in wanted if name in _active), skipped)
+
+
+def revert() -> None:
+    """Undo every fix."""
+    _revert_to(0)
+
+
+@contextmanager
+def applied(*names: str) -> Iterator[Report]:
+    """Apply fixes for a block. Those that were in force before it stay."""
+    before = len(_active)
+    try:
+        yield apply(*names)
+    finally:
+        _revert_to(before)
+
+
+def _revert_to(count: int) -> None:
+    if len(_active) > count:
+        while len(_active) > count:
+            _active.popitem()[1].undo()
+        torch.compiler.reset()
