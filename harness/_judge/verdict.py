@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from harness._judge.compare import Mismatch, compare
 from harness._modes import Verdict
-from harness._render.program import Program, Refusal
+from harness._render.program import Program, Refusal, Role
 from harness._run.outcome import Outcome
 from harness._worker.wire import Raised, Reply
 
@@ -32,6 +32,12 @@ class Judgement:
     @property
     def is_fault(self) -> bool:
         return self.verdict in _FAULTS or self.claimed
+
+    @property
+    def symptoms(self) -> set[Role]:
+        """What kinds of value are wrong. A gradient computed from a wrong result is no symptom of its own."""
+        roles = {mismatch.role for mismatch in self.mismatches}
+        return roles - {"gradient"} if "result" in roles else roles
 
     @property
     def signature(self) -> str:

@@ -135,14 +135,12 @@ def _backward(draft: Draft, outputs: list[Variable]) -> list[str]:
 
 def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> dict[str, Expected | None]:
     expected: dict[str, Expected | None] = {}
+    unspecified = [draft.scopes[rank][name] for holder, name in draft.unspecified if holder == rank]
     moves_only = draft.wide and not draft.reduces
     # Each of a sum's terms may be scaled, and so rounded, before it is added.
     average = (draft.world_size + 1) * torch.finfo(draft.dtype).eps if draft.inexact else 0.0
     for name, (_, role) in shown.items():
         variable, _, attribute = name.partition(".")
-        if (rank, variable) in draft.unspecified:
-            expected[name] = None
-            continue
         value: Any = "" if role == "metadata" else draft.scopes[rank].get(variable)
         if attribute == "grad":
             value = torch.zeros_like(value) if value.grad is None else value.grad
@@ -151,6 +149,9 @@ def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> di
         for key, leaf in leaves(name, value).items():
             if not isinstance(leaf, torch.Tensor):
                 expected[key] = Expected(leaf, role)
+                continue
+            if shares_storage(leaf, unspecified):
+                expected[key] = None
                 continue
             written = shares_storage(leaf, draft.written)
             own: Role = role if role not in ("input", "storage") else "input"

@@ -5,6 +5,10 @@ import json
 import pandas as pd
 
 from harness._modes import MODES, VERDICTS
+from harness._report.coverage import measure
+from harness._report.exports import junit_xml, results_csv
+from harness._report.markdown import issue_draft, summary
+from harness._report.pages import report_page
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
@@ -18,9 +22,18 @@ def build_report(stored: StoredRun) -> None:
     writer.write(folder / "run.json", stored.run.model_dump_json(indent=2))
     published = [finding.model_dump(mode="json", exclude={"script"}) for finding in findings]
     writer.write(folder / "findings.json", json.dumps(published, indent=2))
+    drafts = {}
     for finding in findings:
         if finding.script:
             writer.write(folder / finding.repro, finding.script)
+        if finding.state != "fixed":
+            drafts[finding.id] = f"issues/{finding.id}.md"
+            writer.write(folder / drafts[finding.id], issue_draft(stored, finding))
+    coverage = measure(frame, to_frame(stored.skipped()), findings)
+    writer.write(folder / "results.csv", results_csv(frame))
+    writer.write(folder / "junit.xml", junit_xml(stored.run, frame, findings))
+    writer.write(folder / "summary.md", summary(stored, findings, coverage))
+    writer.write(folder / "report.html", report_page(stored, frame, findings, coverage, drafts))
 
 
 def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> None:

@@ -1,14 +1,18 @@
 """Asks the interpreter under test what it has, before anything is started."""
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 from typing import Any
 
+from harness._cache import cache_root
 from harness._errors import ConformError
 
 BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
@@ -66,6 +70,20 @@ def probe(python: str, device: str, transport: str | None, preload: tuple[str, s
     if "problem" in facts:
         raise ConformError(facts["problem"])
     return facts
+
+
+def collect_env(python: str, facts: dict[str, Any]) -> str:
+    """What PyTorch's maintainers ask for. It takes seconds, so it is kept for a day."""
+    key = hashlib.sha256(f"{python} {facts['torch']} {facts['torch_commit']}".encode()).hexdigest()[:16]
+    kept = cache_root() / "collect_env" / key
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if not kept.exists() or time.time() - kept.stat().st_mtime > 86_400:
+            command = [python, "-m", "torch.utils.collect_env"]
+            text = subprocess.run(command, capture_output=True, timeout=120, check=True).stdout
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_bytes(text)
+        return kept.read_text(errors="replace")
+    return ""
 
 
 def relevant_variables() -> dict[str, str]:

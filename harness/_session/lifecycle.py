@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
+from harness._run.probe import collect_env
 from harness._settings import Plan
 from harness._store import writer
 from harness._store.reader import StoredRun
@@ -41,6 +42,8 @@ def finish(plan: Plan, status: Status) -> StoredRun:
     stored.warnings.clear()
     stored.run.status = status
     stored.run.seconds = round(time.time() - plan.started, 1)
+    if status == "complete" and any(finding.state == "new" for finding in stored.findings()):
+        writer.write(stored.folder / "collect_env.txt", collect_env(plan.python, plan.environment))
     build_report(stored)
     return stored
 

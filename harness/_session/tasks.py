@@ -96,8 +96,11 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
         if judgement.is_fault or judgement.verdict == "unknown" or not bench.in_range(entry):
             passed = None
             break
-        refused_now = judgement.verdict == "unsupported" and judgement.detail and "error" not in entry.verdicts
-        if judgement.verdict == "pass" or refused_now:
+        # A clear refusal mends a silent fault, on a backend that is known to have had it.
+        refused_now = judgement.detail and entry.backends and "error" not in entry.verdicts
+        if judgement.verdict == "unsupported" and not refused_now:
+            return done
+        if judgement.verdict != "graph-break":
             passed = passed or Failure(program, mode, judgement)
     if passed:
         bench.publish(bench.dossiers.known(entry, passed, "fixed"))

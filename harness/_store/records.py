@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness._modes import Verdict
 
@@ -52,14 +52,14 @@ class Rung(BaseModel):
 
 
 class Finding(BaseModel):
-    id: str
+    id: str = Field(pattern=r"^[\w.+-]+$")  # it names files, as `repro` does
     op: str
     verdict: Verdict
     modes: list[str]
     state: State
     title: str
     message: str
-    repro: str
+    repro: str = Field(pattern=r"^repro/[\w.+-]+$")
     case: str = ""
     spec: dict[str, Any] = {}
     world_size: int = 0

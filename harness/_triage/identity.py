@@ -72,7 +72,7 @@ def draft_entry(
         verdicts=[judgement.verdict],  # type: ignore[list-item]
         traits=traits,
         error=re.sub(r"([.^$*+?|])", r"\\\1", judgement.signature) or ("." if judgement.verdict == "error" else ""),
-        symptoms=sorted({mismatch.role for mismatch in judgement.mismatches}),
+        symptoms=sorted(judgement.symptoms),
         trigger=(options or [fallback]) if traits and judgement.verdict in ("wrong", "hang", "crash") else [],
         witness=case,
     )

@@ -192,7 +192,7 @@ def matches(entry: Entry, failure: Failure) -> bool:
         and (entry.covers_mode(failure.mode) or (judgement.partly_eager and entry.covers_mode(EAGER)))
         and entry.covers_calls(failure.program.traits)
         and (judgement.verdict in ("wrong", "hang", "accepted") or bool(re.search(entry.error, judgement.detail)))
-        and (not entry.symptoms or all(mismatch.role in entry.symptoms for mismatch in judgement.mismatches))
+        and (not entry.symptoms or judgement.symptoms <= set(entry.symptoms))
     )
 
 

@@ -1,0 +1,64 @@
+"""`conform bisect`: replays one finding on torch releases until the first bad one is left."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from packaging.version import Version
+
+from harness._errors import ConformError
+from harness._run.environments import RELEASES, check_release, interpreter_for
+from harness._store.reader import StoredRun
+from harness._store.records import Finding
+
+
+def main(arguments: argparse.Namespace) -> int:
+    stored = StoredRun.open(arguments.run)
+    finding = next((each for each in stored.findings() if each.id == arguments.id), None)
+    if finding is None:
+        raise ConformError(f"{arguments.run} has no finding {arguments.id}; copy an id from its report")
+    good, bad = check_release(arguments.good), check_release(arguments.bad)
+    if "nightly" in (good, bad) or Version(good) >= Version(bad):
+        raise ConformError("--good must be a numbered release older than --bad; swap or correct them")
+    releases = [good, *(r for r in RELEASES if Version(good) < Version(r) < Version(bad)), bad]
+    suspects = first_bad(releases, lambda release: _shows(stored, finding, release))
+    if len(suspects) > 1:
+        raise ConformError(f"the first bad release is one of {', '.join(suspects)}; run the repro on those that gave no answer")
+    print(f"First bad release: {suspects[0]}")
+    return 0
+
+
+def first_bad(releases: Sequence[str], shows: Callable[[str], bool | None]) -> list[str]:
+    """The releases that may be the first bad one: several only if some could not tell."""
+    if shows(releases[-1]) is not True:
+        raise ConformError(f"the finding does not show on {releases[-1]}; give --bad a release that has it")
+    if shows(releases[0]) is not False:
+        raise ConformError(f"the finding's case does not pass on {releases[0]}; give --good an older release")
+    suspects, unclear = list(releases[1:]), set()
+    while untried := [release for release in suspects[:-1] if release not in unclear]:
+        middle = untried[len(untried) // 2]
+        verdict, at = shows(middle), suspects.index(middle)
+        if verdict is None:
+            unclear.add(middle)
+        else:
+            suspects = suspects[: at + 1] if verdict else suspects[at + 1 :]
+    return suspects
+
+
+def _shows(stored: StoredRun, finding: Finding, release: str) -> bool | None:
+    python = interpreter_for(release, stored.run.environment["device"])
+    settings = stored.run.settings
+    flags = ["--fix"] * bool(settings.get("fix")) + (["--preload", settings["preload"]] if settings.get("preload") else [])
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "harness", "replay", str(stored.folder), finding.id, "--strict", *flags]
+        command += ["--python", python, "--modes", finding.modes[0], "--out", folder]
+        done = subprocess.run(command, capture_output=True, text=True)
+        results = list(StoredRun.open(folder).results()) if (Path(folder) / "run.json").exists() else []
+    verdicts = {result.verdict for result in results if result.case == finding.case}
+    shows = True if finding.verdict in verdicts else False if verdicts and verdicts <= {"pass", "graph-break"} else None
+    answer = {True: "bad", False: "good", None: f"cannot tell ({', '.join(verdicts) or done.stderr.strip()})"}[shows]
+    print(f"{release}: {answer}", flush=True)
+    return shows

@@ -1,0 +1,74 @@
+"""What a run covered, and what it did not and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from harness._modes import MODES
+from harness._store.records import Finding
+
+# A cell shows the first of these that it holds: (key, symbol, meaning).
+CELL_KINDS = (
+    ("new", "✕", "new finding"),
+    ("unknown", "?", "could not be judged"),
+    ("known", "△", "known fault"),
+    ("pass", "✓", "passed"),
+    ("graph-break", "≈", "right, with graph breaks"),
+    ("unsupported", "∅", "unsupported"),
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    kind: str
+    symbol: str
+    meaning: str
+    count: int  # of that kind
+    total: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    columns: list[tuple[str, int]]  # mode and world size
+    rows: dict[str, list[Cell | None]]
+    unsupported: pd.DataFrame
+    graph_breaks: pd.DataFrame
+    unknown: pd.DataFrame
+    blinded: pd.DataFrame
+    blinded_share: float
+
+
+def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding]) -> Coverage:
+    known = [finding.id for finding in findings if finding.state == "known"]
+    is_known = frame["finding"].isin(known)
+    kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
+    kinds = kinds.mask(frame["finding"].notna(), "new").mask(is_known, "known")
+    counts = frame.assign(kind=kinds).groupby(["op", "mode", "world_size", "kind"]).size().unstack(fill_value=0)
+    cells = {key: _cell(row) for key, row in zip(counts.index, counts.to_dict("records"), strict=True)}
+    columns = sorted({(mode, size) for _, mode, size in cells}, key=lambda c: (MODES.index(c[0]), c[1]))
+    rows = {op: [cells.get((op, *column)) for column in columns] for op in sorted({op for op, _, _ in cells})}
+
+    drawn = len(frame) + len(skipped)
+    sizes = {"stopped at it": frame[is_known].groupby("finding").size(), "not run": skipped.groupby("finding").size()}
+    blinded = pd.DataFrame(sizes).fillna(0).astype(int).sort_values("stopped at it", ascending=False)
+    return Coverage(
+        columns=columns,
+        rows=rows,
+        unsupported=_reasons(frame[kinds == "unsupported"]),
+        graph_breaks=_reasons(frame[kinds == "graph-break"]),
+        unknown=_reasons(frame[kinds == "unknown"]),
+        blinded=blinded.rename_axis("known fault").reset_index(),
+        blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
+    )
+
+
+def _cell(counts: dict[object, int] | dict[str, int]) -> Cell:
+    kind, symbol, meaning = next(each for each in CELL_KINDS if counts.get(each[0]))
+    return Cell(kind, symbol, meaning, counts[kind], sum(counts.values()))
+
+
+def _reasons(frame: pd.DataFrame) -> pd.DataFrame:
+    reasons = frame["message"].astype(str).str.replace(r" \(.*", "", regex=True).str.slice(0, 160).rename("reason")
+    grouped = frame.groupby(reasons)["op"].agg(cases="size", operations=lambda ops: ", ".join(sorted(set(ops))))
+    return grouped.sort_values("cases", ascending=False).head(40).reset_index()

@@ -1,0 +1,152 @@
+"""Compares two runs. Only the same case in the same mode is evidence that something changed."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from harness._report.markdown import table
+from harness._report.pages import TEMPLATES
+from harness._report.wording import markdown, plural, run_label
+from harness._store.reader import StoredRun
+from harness._store.records import Finding
+from harness._store.table import to_frame
+
+_RIGHT = ["pass", "graph-break"]
+_NOISE = ("workers", "python", "torch_path", "label")
+
+SECTIONS = {
+    "regressed": "Cases that were right before fail now.",
+    "newly seen": "The old run never tried these, or could not tell.",
+    "newly breaking the graph": "Still right, but no longer traced whole.",
+    "no longer covered": "The new run says nothing about these.",
+    "fixed": "Cases that failed before are right now.",
+    "unchanged": "Both runs have these.",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    title: str
+    evidence: str
+    finding: Finding | None = None
+    in_new: bool = True  # which run's report describes it
+
+
+@dataclass
+class Diff:
+    old: StoredRun
+    new: StoredRun
+    paired: int = 0
+    total: int = 0
+    changes: dict[str, list[Change]] = field(default_factory=lambda: {section: [] for section in SECTIONS})
+    environment: list[tuple[str, str, str]] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        cut = [(name, s) for name, s in (("old", self.old), ("new", self.new)) if s.run.status != "complete"]
+        return [f"The {name} run is not complete ({stored.run.status})." for name, stored in cut] + [
+            warning for stored in (self.old, self.new) for warning in stored.warnings if "damaged" in warning
+        ]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.changes["regressed"] else 2 if self.warnings else 0
+
+    @property
+    def sentence(self) -> str:
+        counts = [f"{len(found)} {section}" for section, found in self.changes.items() if found and section != "regressed"]
+        regressions = plural(len(self.changes["regressed"]), "regression") if self.changes["regressed"] else "No regressions"
+        return f"{regressions} from {run_label(self.old.run)} to {run_label(self.new.run)}" + (
+            f" ({', '.join(counts)})." if counts else "."
+        )
+
+    @property
+    def pairing(self) -> str:
+        hint = " Use --cases-from to give both runs the same cases." if self.paired < 0.9 * self.total else ""
+        return f"{self.paired:,} of the new run's {self.total:,} results were paired with the old run's.{hint}"
+
+
+def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
+    before, after = _worst_by_case(old), _worst_by_case(new)
+    pairs = before.merge(after, on=["case", "op", "mode"], suffixes=("_old", "_new"))
+    diff = Diff(old, new, len(pairs), len(after), environment=_environment_changes(old, new))
+    had = {finding.id: finding for finding in old.findings() if finding.state != "fixed"}
+    has = {finding.id: finding for finding in new.findings() if finding.state != "fixed"}
+    cured = {finding.id for finding in new.findings() if finding.state == "fixed"}
+    for name, finding in has.items():
+        rows = pairs[pairs["finding_new"] == name]
+        # A graph break is "right" only next to a failure, not next to another graph break.
+        broke = rows[rows["verdict_old"].isin(_RIGHT) & rows["finding_old"].isna() & (rows["verdict_old"] != rows["verdict_new"])]
+        by_chance = name in had and min(finding.hit_rate, had[name].hit_rate) < 1
+        if len(broke) and not by_chance:
+            section, evidence = "regressed", f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}"
+        elif name in had or (len(rows) and (rows["verdict_old"] == rows["verdict_new"]).all()):
+            section, evidence = "unchanged", finding.state
+        else:
+            section, evidence = "newly seen", finding.state
+        diff.changes[section].append(Change(finding.title, evidence, finding))
+    for name, finding in had.items():
+        if name in has:
+            continue
+        rows = pairs[pairs["finding_old"] == name]
+        right = rows[rows["verdict_new"].isin(_RIGHT) & rows["finding_new"].isna()]
+        minimal = rows[rows["case"] == finding.case]
+        failing = (minimal if len(minimal) else rows)["finding_new"].dropna()
+        if len(failing):
+            section, evidence = "unchanged", f"its case now fails as {failing.iloc[0]}"
+        elif len(right):
+            section, evidence = "fixed", f"{plural(len(right), 'case')} now right, such as {_example(right)}"
+        elif name in cured:
+            section, evidence = "fixed", "its witness no longer fails"
+        else:
+            section, evidence = "no longer covered", "none of its cases was judged again"
+        diff.changes[section].append(Change(finding.title, evidence, finding, in_new=False))
+    _add_coverage_changes(diff, before, after, pairs)
+    return diff
+
+
+def _worst_by_case(stored: StoredRun) -> pd.DataFrame:
+    frame = to_frame(stored.results())[["case", "op", "mode", "verdict", "finding", "message"]]
+    return frame.sort_values("finding", na_position="last", kind="stable").drop_duplicates(["case", "mode"])
+
+
+def _example(rows: pd.DataFrame) -> str:
+    return f"{rows['case'].iloc[0]} in {rows['mode'].iloc[0]}"
+
+
+def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame, pairs: pd.DataFrame) -> None:
+    passed = pairs[pairs["verdict_old"] == "pass"]
+    for section, verdicts in (("newly breaking the graph", ["graph-break"]), ("no longer covered", ["unsupported", "unknown"])):
+        for op, rows in passed[passed["verdict_new"].isin(verdicts)].groupby("op"):
+            diff.changes[section].append(Change(str(op), f"{plural(len(rows), 'case')}: {rows['message_new'].iloc[0]}"))
+    tried = set(zip(after["op"], after["mode"], strict=True))
+    for op, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
+        if lost := [mode for mode in modes if (op, mode) not in tried]:
+            diff.changes["no longer covered"].append(Change(str(op), f"no case ran in {', '.join(lost)}"))
+
+
+def _environment_changes(old: StoredRun, new: StoredRun) -> list[tuple[str, str, str]]:
+    def flat(stored: StoredRun) -> dict[str, object]:
+        facts = {"seed": stored.run.seed, **stored.run.settings, **stored.run.environment}
+        facts["fixes"] = ", ".join(facts.get("fixes", {}).get("applied", []))
+        variables = facts.pop("variables", {})
+        return {key: value for key, value in {**facts, **variables}.items() if key not in _NOISE}
+
+    before, after = flat(old), flat(new)
+    keys = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    return [(key, str(before.get(key, "")), str(after.get(key, ""))) for key in keys]
+
+
+def diff_markdown(diff: Diff) -> str:
+    parts = [f"## {markdown(diff.sentence)}", diff.pairing, *(f"> {markdown(warning)}" for warning in diff.warnings)]
+    for section, changes in diff.changes.items():
+        if changes:
+            rows = [(c.title, c.finding.id if c.finding else "", c.evidence) for c in changes]
+            parts += [f"### {section.capitalize()}", table(["what", "id", "evidence"], rows)]
+    if diff.environment:
+        parts += ["### How the runs differ", table(["", "old", "new"], diff.environment)]
+    return "\n\n".join(parts) + "\n"
+
+
+def diff_page(diff: Diff, old_report: str, new_report: str) -> str:
+    return TEMPLATES.get_template("diff.html").render(diff=diff, sections=SECTIONS, reports=[old_report, new_report])

@@ -1,0 +1,61 @@
+"""summary.md, and an issue draft for each finding. Nothing is ever filed automatically."""
+
+from collections.abc import Iterable, Sequence
+
+from harness._report.coverage import Coverage
+from harness._report.wording import fenced, markdown, plural, run_label, verdict_sentence
+from harness._store.reader import StoredRun
+from harness._store.records import Finding
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([markdown(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) -> str:
+    run = stored.run
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count) or "No results"
+    parts = [
+        f"## {markdown(verdict_sentence(run, findings))}",
+        f"{counts}. Seed {run.seed}, {run.seconds:.0f} s. Known faults blind {coverage.blinded_share:.0%} of the cases.",
+        *(f"> {markdown(text)}" for text in (*stored.warnings, *run.problems, *run.notices[:10])),
+    ]
+    for state in ("new", "known", "fixed"):
+        if rows := [(f.verdict, f.title, ", ".join(f.modes), f.id) for f in findings if f.state == state]:
+            parts += [f"### {state.capitalize()}", table(["verdict", "finding", "modes", "id"], rows)]
+    if run.unmatched:
+        parts.append(f"Entries of known.toml that matched nothing: {markdown(', '.join(run.unmatched))}")
+    return "\n\n".join(parts) + "\n"
+
+
+def issue_draft(stored: StoredRun, finding: Finding) -> str:
+    run, repro, environment = stored.run, stored.folder / finding.repro, stored.folder / "collect_env.txt"
+    shrunk = "minimised and de-duplicated" if finding.minimal else "de-duplicated, but not minimised"
+    parts = [
+        f"# \\[fuzzer\\] {markdown(finding.title)}",
+        "<!-- A draft for a person to check and file. Run the repro, and search for an existing report first. -->",
+        "### Describe the bug",
+        f"Found by the `conform` fuzzer on {markdown(run_label(run))} with {plural(finding.world_size, 'rank')}; {shrunk}.",
+        fenced(finding.message),
+        *([f"It shows in about {finding.hit_rate:.0%} of tries."] if finding.hit_rate < 1 else []),
+        *([f"Documented behaviour: {markdown(finding.doc)}"] if finding.doc else []),
+        *([f"Already reported: {markdown(finding.link)}"] if finding.link else []),
+        fenced(repro.read_text(encoding="utf-8") if repro.exists() else finding.program, "python"),
+    ]
+    if finding.ladder:
+        rows = [(r.mode, r.dynamic, r.verdict + (" (this fault)" if r.same_fault else "")) for r in finding.ladder]
+        parts += ["### Ablation", table(["backend", "shapes", "verdict"], rows)]
+    if finding.detail:
+        parts += ["### Error logs", fenced(finding.detail)]
+    parts += [
+        "### First bad version",
+        "Not yet known. This finds it:",
+        fenced(f"conform bisect RUN {finding.id} --good OLDER --bad {run.environment['torch'].partition('+')[0]}"),
+        "### Versions",
+        fenced(
+            (environment.read_text(encoding="utf-8") if environment.exists() else "")
+            or "Paste the output of: python -m torch.utils.collect_env"
+        ),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,79 @@
+"""Self-contained HTML. Jinja escapes every value, and the script only ever sets text."""
+
+import base64
+import gzip
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+from markupsafe import Markup
+
+from harness._modes import VERDICTS
+from harness._report.coverage import CELL_KINDS, Coverage
+from harness._report.wording import plural, printable, run_label, verdict_sentence
+from harness._store.reader import StoredRun
+from harness._store.records import Finding
+
+_MOST_CASES = 220_000  # in the page; results.csv has them all
+_COLUMNS = ("op", "mode", "world_size", "dtype", "verdict", "finding", "shapes", "options", "message")
+
+
+def _as_table(frame: pd.DataFrame) -> Markup:
+    with pd.option_context("display.max_colwidth", None):
+        return Markup(printable(frame.to_html(index=False, border=0, escape=True, justify="left")))
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
+TEMPLATES.filters |= {"table": _as_table, "plural": plural, "label": run_label}
+TEMPLATES.tests["web"] = lambda link: link.startswith(("https://", "http://"))
+
+
+def report_page(
+    stored: StoredRun, frame: pd.DataFrame, findings: Sequence[Finding], coverage: Coverage, drafts: Mapping[str, str]
+) -> str:
+    repros = {f.id: path.read_text(encoding="utf-8") for f in findings if (path := stored.folder / f.repro).exists()}
+    return TEMPLATES.get_template("report.html").render(
+        run=stored.run,
+        warnings=stored.warnings,
+        sentence=verdict_sentence(stored.run, findings),
+        findings=findings,
+        hits=frame["finding"].value_counts().to_dict(),
+        coverage=coverage,
+        kinds=CELL_KINDS,
+        verdicts=VERDICTS,
+        repros=repros,
+        drafts=drafts,
+        replay=lambda name: _replay_command(stored, name),
+        cases=_packed_cases(frame),
+        left_out=max(0, len(frame) - _MOST_CASES),
+    )
+
+
+def _replay_command(stored: StoredRun, name: str) -> str:
+    settings = stored.run.settings
+    flags = [f"--{flag}" for flag in ("fix", "strict") if settings.get(flag)]
+    flags += [part for flag in ("preload", "known") if settings.get(flag) for part in (f"--{flag}", settings[flag])]
+    python = ["--python", stored.run.environment["python"]] if "python" in stored.run.environment else []
+    return shlex.join(["conform", "replay", str(stored.folder), name, *python, *flags])
+
+
+def _packed_cases(frame: pd.DataFrame) -> str:
+    """Worst first, by column, as indices into each column's distinct values, gzipped."""
+    order = frame["verdict"].map({verdict: at for at, verdict in enumerate(VERDICTS)})
+    rows = frame.loc[order.sort_values(kind="stable").index[:_MOST_CASES]]
+    rows = rows.assign(message=rows["message"].astype(str).str.slice(0, 200), finding=rows["finding"].fillna(""))
+    columns: dict[str, object] = {"digest": [case.rpartition("-")[2] for case in rows["case"]]}
+    for name in _COLUMNS:
+        codes, values = pd.factorize(rows[name])
+        columns[name] = {"codes": codes.tolist(), "values": [printable(str(value)) for value in values]}
+    return base64.b64encode(gzip.compress(json.dumps(columns, separators=(",", ":")).encode(), 6, mtime=0)).decode()
