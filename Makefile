@@ -20,7 +20,7 @@ UNDER_TEST = true
 endif
 FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) $(ARGS)
 
-.PHONY: conform setup test test-all lint nightly upgrade report mutants bench soak docs
+.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench docs
 
 conform: $(READY)
 	@python=$$($(UNDER_TEST)) && $(CONFORM) run $${python:+--python "$$python"} $(FLAGS)
@@ -36,8 +36,8 @@ $(READY): pyproject.toml
 test: $(READY)
 	$(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-all: $(READY)
-	CONFORM_XLA_PYTHON=$$($(CONFORM) env --device xla) $(BIN)/pytest $(ARGS)
+test-slow: $(READY)
+	python=$$($(CONFORM) env --device xla) && CONFORM_XLA_PYTHON=$$python $(BIN)/pytest -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -64,10 +64,6 @@ mutants: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/report_size.py
-	$(BIN)/python benchmarks/throughput.py
-
-soak: $(READY)
-	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m harness._report.findings_doc > docs/findings.md

@@ -8,7 +8,10 @@ DOC = "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.a
 
 
 @collective(
-    "dist.all_gather_into_tensor", doc=DOC, also=["dist.all_gather_single", "dist._all_gather_base"], traced=True
+    "dist.all_gather_into_tensor",
+    doc=DOC,
+    also=["dist.all_gather_single", "dist._all_gather_base"],
+    traced=True,
 )
 def in_place(call: Site) -> None:
     x = call.input()

@@ -16,7 +16,11 @@ def in_place(call: Site) -> None:
 
 
 @collective(
-    "funcol.all_reduce", doc=FUNCTIONAL, also=["torch.ops.c10d_functional.all_reduce"], traced=True, differentiable=True
+    "funcol.all_reduce",
+    doc=FUNCTIONAL,
+    also=["torch.ops.c10d_functional.all_reduce"],
+    traced=True,
+    differentiable=True,
 )
 def functional(call: Site) -> None:
     if call.differentiated:

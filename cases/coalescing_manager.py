@@ -4,8 +4,6 @@ import torch
 
 from harness import Site, collective
 
-
-
 SOURCE = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/distributed_c10d.py"
 
 

@@ -8,7 +8,10 @@ FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_fu
 @collective(
     "funcol.reduce_scatter_tensor_coalesced",
     doc=FUNCTIONAL,
-    also=["funcol.reduce_scatter_single_coalesced", "torch.ops.c10d_functional.reduce_scatter_tensor_coalesced"],
+    also=[
+        "funcol.reduce_scatter_single_coalesced",
+        "torch.ops.c10d_functional.reduce_scatter_tensor_coalesced",
+    ],
     traced=True,
     differentiable=True,
 )

@@ -36,6 +36,8 @@ def functional(call: Site) -> None:
     if call.differentiated and not call.function.endswith("_autograd"):
         call.requires("funcol.reduce_scatter_tensor_backward")
     op = call.reduction()
+    if call.function.endswith("_autograd"):
+        call.may_refuse("older autograd forms take only sums", r"Only sum reduce op is supported")
     dim = [] if call.function.startswith("torch.ops") else [call.dim()]
     x = call.input(call.scaled(*dim))
     call.returns(call.reduce(x.ranks).tensor_split(call.size, *dim), x, op, *dim)

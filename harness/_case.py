@@ -14,11 +14,14 @@ Shape = tuple[int, ...]
 PLAIN_DTYPE = "float32"
 MAX_WORLD_SIZE = 64
 MAX_ELEMENTS = 1 << 24
+_NO_UNKNOWN_KEYS = {"extra": "forbid"}  # for witnesses in known.toml
 
 
 @dataclass(frozen=True)
 class Call:
     """One collective. `shape` is one rank's block; `options` holds only choices that are not the default."""
+
+    __pydantic_config__ = _NO_UNKNOWN_KEYS
 
     op: str
     shape: Shape = (2,)
@@ -28,6 +31,8 @@ class Call:
 @dataclass(frozen=True)
 class Case:
     """A program of collectives. `options` holds the choices that concern all of it."""
+
+    __pydantic_config__ = _NO_UNKNOWN_KEYS
 
     calls: tuple[Call, ...]
     world_size: int = 2

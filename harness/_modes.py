@@ -2,9 +2,7 @@
 
 from typing import Any, Literal
 
-Verdict = Literal[
-    "wrong", "accepted", "crash", "hang", "error", "graph-break", "unknown", "unsupported", "pass"
-]
+Verdict = Literal["wrong", "accepted", "crash", "hang", "error", "graph-break", "unknown", "unsupported", "pass"]
 # Worst first: reports sort by this.
 VERDICTS: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
 

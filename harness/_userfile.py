@@ -8,6 +8,8 @@ import tomli
 
 from harness._errors import ConformError
 
+_UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
+
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
@@ -26,9 +28,13 @@ def read_toml(path: Path, model: type[Model]) -> Model:
         return model.model_validate(data)
     except pydantic.ValidationError as error:
         # A misspelt key is also a missing one, and the spelling is the more useful to hear of.
-        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        complaint = {"extra_forbidden": "unknown key; remove or respell it", "missing": "missing; add it"}.get(
-            problem["type"], f"{problem['msg'].removeprefix('Value error, ')} (got {str(problem['input'])[:60]!r})"
+        problem = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN)
+        complaint = {
+            **dict.fromkeys(_UNKNOWN, "unknown key; remove or respell it"),
+            "missing": "missing; add it",
+        }.get(
+            problem["type"],
+            f"{problem['msg'].removeprefix('Value error, ')} (got {str(problem['input'])[:60]!r})",
         )
         raise ConformError(f"{path}: {_location(data, problem['loc'])}: {complaint}") from error
 

@@ -1,5 +1,6 @@
 """What a backend must say, and the defaults for one with a process for each rank."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -30,6 +31,18 @@ class Capability:
     source: str
 
 
+def warm_compiler(backend: str) -> None:
+    """Forked workers inherit a compiler that has paid its start-up costs."""
+    import torch
+    import torch._dynamo
+
+    import harness._worker.prelude  # noqa: F401
+
+    with contextlib.suppress(Exception):  # a case will meet the same error, and report it
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2, requires_grad=True))
+    torch.compiler.reset()
+
+
 class Backend:
     name: str
     device_type: str
@@ -40,7 +53,9 @@ class Backend:
     ladder: tuple[str, ...] = ("eager", "dynamo", "aot_eager", "aot_eager_decomp_partition", "inductor")
     dtypes: tuple[str, ...] = (*COMMON_DTYPES, *COMMON_DTYPES, "int16")  # mostly refused, so drawn less
     slowness = 1.0  # scales deadlines
+    pace = 1.0  # scales the number of cases in a run without a budget
     can_regroup = True
+    set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
     def __init__(self, transport: str | None) -> None:
         self.transport = transport or self.default_transport

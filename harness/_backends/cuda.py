@@ -17,11 +17,17 @@ NCCL = (
     Capability(("dtype=int16",), "NCCL has no int16", r"Unconvertible NCCL type|not supported for NCCL", _UTILS),
     Capability(("kind=float8",), "float8 depends on the build and the GPU", r"(?i)float8|fp8", _UTILS),
     Capability(
-        ("reduce=band|reduce=bor|reduce=bxor",), "NCCL has no bitwise ops", r"Cannot use ReduceOp.B\w+ with NCCL", _GROUP
+        ("reduce=band|reduce=bor|reduce=bxor",),
+        "NCCL has no bitwise ops",
+        r"Cannot use ReduceOp.B\w+ with NCCL",
+        _GROUP,
     ),
     Capability(("reduce=premul_sum",), "PREMUL_SUM takes only some floats", r"PreMulSum Data type must be", _GROUP),
     Capability(
-        ("op=dist.all_gather_coalesced",), "NCCL has no list form of it", r"does not support allgather_coalesced", _GROUP
+        ("op=dist.all_gather_coalesced",),
+        "NCCL has no list form of it",
+        r"does not support allgather_coalesced",
+        _GROUP,
     ),
 )
 GLOO_ON_CUDA = (
@@ -39,7 +45,7 @@ GLOO_ON_CUDA = (
 class Cuda(Backend):
     name = device_type = "cuda"
     default_transport = "nccl"
-    nightly_modes = ("inductor_reorder", "inductor_cudagraphs")
+    nightly_modes: tuple[str, ...] = ("inductor_reorder", "inductor_cudagraphs")
     slowness = 4.0  # a group's first call sets up its communicator
 
     def __init__(self, transport: str | None) -> None:
@@ -91,7 +97,11 @@ class Cuda(Backend):
             raise Unusable(f"torch {torch.__version__} is a CPU build; choose a CUDA build with PYTHON or TORCH")
         if not torch.cuda.is_available():
             raise Unusable("torch sees no CUDA GPU; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
-        facts = {"devices": torch.cuda.device_count(), "gpu": torch.cuda.get_device_name(0), "cuda": torch.version.cuda}
+        facts = {
+            "devices": torch.cuda.device_count(),
+            "gpu": torch.cuda.get_device_name(0),
+            "cuda": torch.version.cuda,
+        }
         if self.transport == "nccl":
             if not dist.is_nccl_available():
                 raise Unusable("this torch was built without NCCL; use another build, or --backend gloo")

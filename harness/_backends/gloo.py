@@ -1,9 +1,8 @@
 """CPU tensors, on Gloo or on a vendor's backend that `--preload` registers."""
 
-import contextlib
 from collections.abc import Sequence
 
-from harness._backends.base import C10D, Backend, Capability
+from harness._backends.base import C10D, Backend, Capability, warm_compiler
 from harness._modes import uses_inductor
 
 _SOURCE = C10D + "ProcessGroupGloo.cpp"
@@ -50,17 +49,4 @@ class Cpu(Backend):
         return GLOO if self.transport == "gloo" else VENDOR
 
     def warm(self, modes: Sequence[str]) -> None:
-        """Forked workers inherit a compiler that has paid its start-up costs."""
-        import torch
-        import torch._dynamo
-
-        import harness._worker.prelude  # noqa: F401
-
-        backend = "inductor" if any(map(uses_inductor, modes)) else "aot_eager"
-        with contextlib.suppress(Exception):  # a case will meet the same error, and report it
-            torch.compile(_increment, backend=backend)(torch.ones(2))
-        torch.compiler.reset()
-
-
-def _increment(x: float) -> float:
-    return x + 1
+        warm_compiler("inductor" if any(map(uses_inductor, modes)) else "aot_eager")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata, util
 from typing import Any, TypeVar
 
-from harness._backends.base import Backend, Capability, Unusable
+from harness._backends.base import Backend, Capability, Unusable, warm_compiler
 from harness._backends.gloo import ANY_BACKEND
 
 T = TypeVar("T")
@@ -20,15 +20,26 @@ XLA = (
     *ANY_BACKEND,
     Capability(("*layout=*",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(("group=*",), "XLA's functional kernels ignore subgroups", None, _KERNELS),
-    Capability(("values=wide",), "XLA flushes subnormals, and TPUs narrow 64-bit values", None, _XLA + "csrc/dtype.cpp"),
+    Capability(
+        ("values=wide",),
+        "XLA flushes subnormals, and TPUs narrow 64-bit values",
+        None,
+        _XLA + "csrc/dtype.cpp",
+    ),
     Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(
         ("reduce=avg|reduce=bxor",),
         "XLA has no AVG or BXOR",
-        r"reduce op|Unknown AllReduce type: (avg|bxor)",
+        r"reduce op|AllReduce ?[Tt]ype: (avg|bxor)",
         _GROUP,
     ),
     Capability(("splits=uneven|sizes=uneven",), "XLA has no uneven collectives", None, _GROUP),
+    Capability(
+        ("splits=even",),
+        "XLA's eager all-to-all takes no split sizes",
+        r"non-empty output_split_sizes",
+        _GROUP,
+    ),
     Capability((), "XLA does not implement this", r"NotImplementedError|No backend type associated", _GROUP),
 )
 _ONE_GRAPH = "XLA on CPU runs only programs that are one and the same graph on every replica"
@@ -41,6 +52,16 @@ THREADS = tuple(
         "op=dist.broadcast|op=nn.broadcast|op=funcol.permute_tensor",
     )
 )
+CPU_RUNTIME = (
+    Capability(("dtype=bfloat16", "reduces|op=funcol.broadcast"), "XLA on CPU cannot reduce bfloat16", None, _KERNELS),
+    Capability(
+        ("reduces|op=funcol.broadcast",),
+        "XLA on CPU lacks this reduction",
+        r"for datatype '\w+' is not supported|Unsupported reduction computation",
+        _KERNELS,
+    ),
+    Capability(("untraced",), _ONE_GRAPH, r"Failed to get computation by hash", _KERNELS),
+)
 
 
 class _Xla(Backend):
@@ -49,8 +70,9 @@ class _Xla(Backend):
     nightly_modes = ()
     ladder = ("eager", "dynamo", "openxla")
     dtypes = ("float32", "int32", "bfloat16", "int64", "bool", "uint8", "float16", "complex64")
+    pace = 0.25
     slowness = 6.0  # XLA compiles when a result is read, out of the heartbeat's sight
-    can_regroup = False
+    can_regroup = False  # and a failed program leaves lazy tensors that would join the next graph
 
     def inspect(self) -> dict[str, Any]:
         for name in _NARROWING:
@@ -62,7 +84,10 @@ class _Xla(Backend):
         os.environ["PJRT_DEVICE"] = "CPU"
         from torch_xla._internal import tpu
 
-        facts: dict[str, Any] = {"devices": tpu.num_available_chips(), "torch_xla": metadata.version("torch_xla")}
+        facts: dict[str, Any] = {
+            "devices": tpu.num_available_chips(),
+            "torch_xla": metadata.version("torch_xla"),
+        }
         if facts["devices"]:
             facts["backend_name"] = Tpu.name
             facts |= {"libtpu": metadata.version("libtpu")} if util.find_spec("libtpu") else {}
@@ -116,13 +141,14 @@ class XlaOnCpu(_Xla):
     the first compiles it and the others find it in the cache."""
 
     name = launcher = "xla"
+    set_up_failure = r"Termination timeout|rendezvous\.cc"  # replicas that compiled separately never meet
 
     @property
     def label(self) -> str:
         return "XLA on CPU"
 
     def capabilities(self) -> Sequence[Capability]:
-        return (*XLA, *THREADS)
+        return (*XLA, *THREADS, *CPU_RUNTIME)
 
     def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
         return sorted(set(asked or ([2, 4] if len(profile) == 2 else profile)))
@@ -135,10 +161,10 @@ class XlaOnCpu(_Xla):
         return {"PJRT_DEVICE": "CPU", "TORCH_DIST_INIT_BARRIER": "0", "XLA_USE_DUMMY_STORE": "1"}
 
     def warm(self, modes: Sequence[str]) -> None:
-        import torch._dynamo  # noqa: F401
+        warm_compiler("aot_eager")
+        import torch.testing._internal.distributed.multi_threaded_pg  # noqa: F401
+        import torch_xla._dynamo.dynamo_bridge
         import torch_xla.distributed.xla_backend  # noqa: F401
-
-        import harness._worker.prelude  # noqa: F401
 
     def start_ranks(self, process_rank: int, world_size: int, serve: Callable[[int], None]) -> None:
         import torch

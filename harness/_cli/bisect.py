@@ -26,7 +26,9 @@ def main(arguments: argparse.Namespace) -> int:
     releases = [good, *(r for r in RELEASES if Version(good) < Version(r) < Version(bad)), bad]
     suspects = first_bad(releases, lambda release: _shows(stored, finding, release))
     if len(suspects) > 1:
-        raise ConformError(f"the first bad release is one of {', '.join(suspects)}; run the repro on those that gave no answer")
+        raise ConformError(
+            f"the first bad release is one of {', '.join(suspects)}; run the repro on those that gave no answer"
+        )
     print(f"First bad release: {suspects[0]}")
     return 0
 
@@ -51,14 +53,29 @@ def first_bad(releases: Sequence[str], shows: Callable[[str], bool | None]) -> l
 def _shows(stored: StoredRun, finding: Finding, release: str) -> bool | None:
     python = interpreter_for(release, stored.run.environment["device"])
     settings = stored.run.settings
-    flags = ["--fix"] * bool(settings.get("fix")) + (["--preload", settings["preload"]] if settings.get("preload") else [])
+    flags = ["--fix"] * bool(settings.get("fix")) + (
+        ["--preload", settings["preload"]] if settings.get("preload") else []
+    )
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "harness", "replay", str(stored.folder), finding.id, "--strict", *flags]
+        command = [
+            sys.executable,
+            "-m",
+            "harness",
+            "replay",
+            str(stored.folder),
+            finding.id,
+            "--strict",
+            *flags,
+        ]
         command += ["--python", python, "--modes", finding.modes[0], "--out", folder]
         done = subprocess.run(command, capture_output=True, text=True)
         results = list(StoredRun.open(folder).results()) if (Path(folder) / "run.json").exists() else []
     verdicts = {result.verdict for result in results if result.case == finding.case}
     shows = True if finding.verdict in verdicts else False if verdicts and verdicts <= {"pass", "graph-break"} else None
-    answer = {True: "bad", False: "good", None: f"cannot tell ({', '.join(verdicts) or done.stderr.strip()})"}[shows]
+    answer = {
+        True: "bad",
+        False: "good",
+        None: f"cannot tell ({', '.join(verdicts) or done.stderr.strip()})",
+    }[shows]
     print(f"{release}: {answer}", flush=True)
     return shows

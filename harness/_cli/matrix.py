@@ -88,7 +88,9 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = [job for job in jobs(matrix) if fnmatchcase(job.name, arguments.only or "*")]
     names = [job.name for job in chosen]
     if not chosen:
-        raise ConformError(f"--only {arguments.only} matches no row; use one of {', '.join(j.name for j in jobs(matrix))}")
+        raise ConformError(
+            f"--only {arguments.only} matches no row; use one of {', '.join(j.name for j in jobs(matrix))}"
+        )
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConformError(f"{arguments.file} has the row {repeated} twice; remove one")
     root = Path(arguments.out).absolute()

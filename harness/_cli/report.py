@@ -25,6 +25,9 @@ def main(arguments: argparse.Namespace) -> int:
     (folder / writer.RESULTS).unlink()
     names = [stored.folder.name for stored in runs]
     unique = len(set(names)) == len(names)
-    write_index(folder, [Row(name if unique else given, s) for name, given, s in zip(names, arguments.runs, runs, strict=True)])
+    write_index(
+        folder,
+        [Row(name if unique else given, s) for name, given, s in zip(names, arguments.runs, runs, strict=True)],
+    )
     print(f"Report: {folder / 'index.html'}")
     return 0

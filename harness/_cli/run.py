@@ -34,7 +34,9 @@ def run(options: Options) -> int:
     if options.keyword:  # before there is a folder, so that a typo leaves none
         with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
             if pytest.main([*arguments, "--collect-only"], plugins=[workload]) != pytest.ExitCode.OK:
-                raise ConformError(f"-k {options.keyword!r} selects nothing; use part of an operation's name, such as all_gather")
+                raise ConformError(
+                    f"-k {options.keyword!r} selects nothing; use part of an operation's name, such as all_gather"
+                )
 
     plan = lifecycle.begin(plan)
     terminal.header(plan)
@@ -61,6 +63,22 @@ def run(options: Options) -> int:
 
 def _pytest_arguments(plan: Plan, target: Path, configuration: Path) -> list[str]:
     root = target if target.is_dir() else target.parent
-    isolation = ["-c", str(configuration), f"--rootdir={root}", "--noconftest", "-p", "no:cacheprovider", "-s"]
+    isolation = [
+        "-c",
+        str(configuration),
+        f"--rootdir={root}",
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        "-s",
+    ]
     selection = ["-k", plan.options.keyword] if plan.options.keyword else []
-    return [str(target), *isolation, "--assert=plain", "-p", "harness._session.plugin", "--conform=-", *selection]
+    return [
+        str(target),
+        *isolation,
+        "--assert=plain",
+        "-p",
+        "harness._session.plugin",
+        "--conform=-",
+        *selection,
+    ]

@@ -44,7 +44,9 @@ def wrong_elements(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
     return mask.reshape(-1)
 
 
-def compare(rank: int, call: int, observed: Mapping[str, Any], expected: Mapping[str, Expected | None]) -> list[Mismatch]:
+def compare(
+    rank: int, call: int, observed: Mapping[str, Any], expected: Mapping[str, Expected | None]
+) -> list[Mismatch]:
     """An expectation of None leaves that value unspecified."""
     found = []
     for name, wanted in expected.items():
@@ -62,7 +64,9 @@ def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tup
         if seen == repr(wanted):
             return None
         shown = seen if isinstance(seen, str) else "a tensor"
-        return (f"{name}: {shown[1:-1]}" if expected.role == "metadata" else f"{name} is {shown}, expected {wanted!r}"), 0
+        return (
+            f"{name}: {shown[1:-1]}" if expected.role == "metadata" else f"{name} is {shown}, expected {wanted!r}"
+        ), 0
     if isinstance(seen, str):
         return f"{name} is {seen}, expected a tensor", 0
     actual = unpack(seen)
@@ -74,10 +78,14 @@ def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tup
     if not wrong.any():
         return None
     first = int(wrong.byte().argmax())
-    index, rest = [], first
+    index: list[int] = []
+    rest = first
     for size in reversed(wanted.shape):
         rest, at = divmod(rest, size)
         index.insert(0, at)
     change = " (it must stay unchanged)" if expected.role == "input" else ""
     values = f"is {elements(actual, first, 1)[0]}, expected {elements(wanted, first, 1)[0]}"
-    return f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ", first
+    return (
+        f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ",
+        first,
+    )

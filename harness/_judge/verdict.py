@@ -62,7 +62,9 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
         if reply["error"] and reply["status"] == "missing":
             return Judgement("unsupported", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "setup":
-            return Judgement("unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome)
+            return Judgement(
+                "unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome
+            )
     if error := first_error(outcome):
         return judge_error(program, error, refusals, outcome)
     if outcome.stuck:

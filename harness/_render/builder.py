@@ -98,7 +98,12 @@ def case_traits(case: Case) -> set[str]:
 
 def call_traits(call: Call) -> set[str]:
     count = prod(call.shape)
-    shape = {"scalar": not call.shape, "empty": count == 0, "large": count >= LARGE, "unit_dim": 1 in call.shape}
+    shape = {
+        "scalar": not call.shape,
+        "empty": count == 0,
+        "large": count >= LARGE,
+        "unit_dim": 1 in call.shape,
+    }
     shape |= {"multi_dim": len(call.shape) > 1, "long": max(call.shape, default=0) > 2}
     traits = {name for name, present in shape.items() if present}
     return traits | {f"op={call.op}", *(option_trait(*option) for option in call.options.items())}

@@ -11,7 +11,7 @@ from harness._case import Shape
 from harness._render import steps
 from harness._render.choices import Choices
 from harness._render.draft import Draft, Ranks, Variable, overlaps
-from harness._render.layouts import CONTIGUOUS, layouts_for
+from harness._render.layouts import layouts_for
 from harness._render.values import sentinel
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Operands:
         self.passed += tensors
         if not all(tensor.is_contiguous() for tensor in tensors):
             self.traits.add("strided")
-            orders = [sorted(range(t.dim()), key=lambda dim: -t.stride(dim)) for t in tensors]  # noqa: B023
+            orders = [sorted(range(t.dim()), key=lambda dim: -t.stride(dim)) for t in tensors]
             if not all(t.permute(order).is_contiguous() for t, order in zip(tensors, orders, strict=True)):
                 self.traits.add("gaps")
             if len({tensor.stride() for tensor in tensors}) > 1:

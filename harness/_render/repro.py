@@ -30,7 +30,18 @@ _IMPORTS = {
     r"(?<![.\w])nn\.": "import torch.distributed.nn.functional as nn",
     r"\bDeviceMesh\b": "from torch.distributed.device_mesh import DeviceMesh",
 }
-_STANDARD = ("base64", "faulthandler", "functools", "os", "re", "sys", "tempfile", "threading", "time", "zlib")
+_STANDARD = (
+    "base64",
+    "faulthandler",
+    "functools",
+    "os",
+    "re",
+    "sys",
+    "tempfile",
+    "threading",
+    "time",
+    "zlib",
+)
 _SPELLED_OUT = 64  # elements; longer tensors are compressed
 
 
@@ -78,7 +89,10 @@ def repro_script(
 def _imports(source: str) -> str:
     modules = [name for name in _STANDARD if re.search(rf"\b{name}\.", source)]
     lines = [f"import {', '.join(modules)}", "from math import inf, nan, prod"]
-    lines += ["import torch, torch.distributed as dist", *(v for k, v in _IMPORTS.items() if re.search(k, source))]
+    lines += [
+        "import torch, torch.distributed as dist",
+        *(v for k, v in _IMPORTS.items() if re.search(k, source)),
+    ]
     return "\n".join(lines) + "\n"
 
 

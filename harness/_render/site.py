@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -67,7 +66,8 @@ class Site:
 
     def root(self) -> int:
         """Draw a rank of the group. Later calls of the same program get another."""
-        return (self.choose("root", range(self.size)) + self._draft.round) % self.size
+        first: int = self.choose("root", range(self.size))
+        return (first + self._draft.round) % self.size
 
     def peer(self, keyword: str, ranks: int | list[int]) -> str:
         """`src=...` or `dst=...` as a global rank, or its `group_` form where the function has one."""
@@ -127,7 +127,7 @@ class Site:
         shapes = [tuple((like if tensor is None else tensor).shape) for tensor in results]
         dtype, draft = self.dtype, self._draft
         simple = draft.collectives == 1 and draft.grad == "none" and not self._outside
-        flaws = checks if simple and all(map(prod, shapes)) and prod(self.shape) else ()
+        flaws = checks if simple and all(0 not in shape for shape in (*shapes, self.shape)) else ()
         flaw = self.choose("invalid", ["no", *flaws], 0.15)
         if flaw == "dtype":
             dtype = torch.int64 if dtype != torch.int64 else torch.float32

@@ -11,9 +11,7 @@ def program_text(observations: Sequence[Observation]) -> str:
     """One observation for each call of the program. They differ only in their arguments."""
     first = observations[0]
     draft = first.draft
-    setup = [
-        line for each in observations for line in (*each.draft.setup, f"yield [{', '.join(draft.arguments)}]")
-    ]
+    setup = [line for each in observations for line in (*each.draft.setup, f"yield [{', '.join(draft.arguments)}]")]
     body = _guarded(draft.body, draft.everyone, defined=first.parameters)
     if "rank" in first.body_names or any(line.ranks != draft.everyone for line in draft.body):
         body.insert(0, "rank = dist.get_rank()")
@@ -26,7 +24,11 @@ def program_text(observations: Sequence[Observation]) -> str:
         [
             _function("each_call", ["rank", "device"], setup),
             _function("program", first.parameters, body),
-            _function("observe", ["program", "rank", "device", *draft.arguments], [*filter(None, [first.late]), *observe]),
+            _function(
+                "observe",
+                ["program", "rank", "device", *draft.arguments],
+                [*filter(None, [first.late]), *observe],
+            ),
         ]
     )
 

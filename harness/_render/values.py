@@ -55,7 +55,7 @@ def plain(dtype: torch.dtype, count: int, rank: int, ranks: int, salt: int, redu
     """Small positive integers that differ by rank and position, with room for further arithmetic."""
     random = Random(f"{salt} {rank}")
     if dtype == torch.bool:
-        return [True, rank % 2 == 0, *(random.random() < 0.5 for _ in range(count - 2))][:count]
+        return [index == 0 or (rank % 2 == 0 if index == 1 else random.random() < 0.5) for index in range(count)]
     step = ranks if reduction == "avg" and kind(dtype) == "int" else 1  # so that the average is whole
     top = 3 if reduction == "product" else max(2, min(97, exact_limit(dtype) // (4 * ranks * step)))
     if top == 97:

@@ -50,7 +50,10 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
     rows = {op: [cells.get((op, *column)) for column in columns] for op in sorted({op for op, _, _ in cells})}
 
     drawn = len(frame) + len(skipped)
-    sizes = {"stopped at it": frame[is_known].groupby("finding").size(), "not run": skipped.groupby("finding").size()}
+    sizes = {
+        "stopped at it": frame[is_known].groupby("finding").size(),
+        "not run": skipped.groupby("finding").size(),
+    }
     blinded = pd.DataFrame(sizes).fillna(0).astype(int).sort_values("stopped at it", ascending=False)
     return Coverage(
         columns=columns,
@@ -70,5 +73,7 @@ def _cell(counts: dict[object, int] | dict[str, int]) -> Cell:
 
 def _reasons(frame: pd.DataFrame) -> pd.DataFrame:
     reasons = frame["message"].astype(str).str.replace(r" \(.*", "", regex=True).str.slice(0, 160).rename("reason")
-    grouped = frame.groupby(reasons)["op"].agg(cases="size", operations=lambda ops: ", ".join(sorted(set(ops))))
+    grouped = frame.groupby(reasons).agg(
+        cases=("op", "size"), operations=("op", lambda ops: ", ".join(sorted(set(ops))))
+    )
     return grouped.sort_values("cases", ascending=False).head(40).reset_index()

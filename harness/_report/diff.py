@@ -54,8 +54,12 @@ class Diff:
 
     @property
     def sentence(self) -> str:
-        counts = [f"{len(found)} {section}" for section, found in self.changes.items() if found and section != "regressed"]
-        regressions = plural(len(self.changes["regressed"]), "regression") if self.changes["regressed"] else "No regressions"
+        counts = [
+            f"{len(found)} {section}" for section, found in self.changes.items() if found and section != "regressed"
+        ]
+        regressions = (
+            plural(len(self.changes["regressed"]), "regression") if self.changes["regressed"] else "No regressions"
+        )
         return f"{regressions} from {run_label(self.old.run)} to {run_label(self.new.run)}" + (
             f" ({', '.join(counts)})." if counts else "."
         )
@@ -76,10 +80,15 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
     for name, finding in has.items():
         rows = pairs[pairs["finding_new"] == name]
         # A graph break is "right" only next to a failure, not next to another graph break.
-        broke = rows[rows["verdict_old"].isin(_RIGHT) & rows["finding_old"].isna() & (rows["verdict_old"] != rows["verdict_new"])]
+        broke = rows[
+            rows["verdict_old"].isin(_RIGHT) & rows["finding_old"].isna() & (rows["verdict_old"] != rows["verdict_new"])
+        ]
         by_chance = name in had and min(finding.hit_rate, had[name].hit_rate) < 1
         if len(broke) and not by_chance:
-            section, evidence = "regressed", f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}"
+            section, evidence = (
+                "regressed",
+                f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}",
+            )
         elif name in had or (len(rows) and (rows["verdict_old"] == rows["verdict_new"]).all()):
             section, evidence = "unchanged", finding.state
         else:
@@ -116,13 +125,16 @@ def _example(rows: pd.DataFrame) -> str:
 
 def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame, pairs: pd.DataFrame) -> None:
     passed = pairs[pairs["verdict_old"] == "pass"]
-    for section, verdicts in (("newly breaking the graph", ["graph-break"]), ("no longer covered", ["unsupported", "unknown"])):
+    for section, verdicts in (
+        ("newly breaking the graph", ["graph-break"]),
+        ("no longer covered", ["unsupported", "unknown"]),
+    ):
         for op, rows in passed[passed["verdict_new"].isin(verdicts)].groupby("op"):
             diff.changes[section].append(Change(str(op), f"{plural(len(rows), 'case')}: {rows['message_new'].iloc[0]}"))
     tried = set(zip(after["op"], after["mode"], strict=True))
-    for op, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
-        if lost := [mode for mode in modes if (op, mode) not in tried]:
-            diff.changes["no longer covered"].append(Change(str(op), f"no case ran in {', '.join(lost)}"))
+    for name, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
+        if lost := [mode for mode in modes if (name, mode) not in tried]:
+            diff.changes["no longer covered"].append(Change(str(name), f"no case ran in {', '.join(lost)}"))
 
 
 def _environment_changes(old: StoredRun, new: StoredRun) -> list[tuple[str, str, str]]:
@@ -138,7 +150,11 @@ def _environment_changes(old: StoredRun, new: StoredRun) -> list[tuple[str, str,
 
 
 def diff_markdown(diff: Diff) -> str:
-    parts = [f"## {markdown(diff.sentence)}", diff.pairing, *(f"> {markdown(warning)}" for warning in diff.warnings)]
+    parts = [
+        f"## {markdown(diff.sentence)}",
+        diff.pairing,
+        *(f"> {markdown(warning)}" for warning in diff.warnings),
+    ]
     for section, changes in diff.changes.items():
         if changes:
             rows = [(c.title, c.finding.id if c.finding else "", c.evidence) for c in changes]

@@ -60,14 +60,22 @@ def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()
         grid.setdefault(finding.id, finding)
     regressed = {change.title for row in rows if row.diff for change in row.diff.changes["regressed"]}
     incomplete = not ran or any(row.broken for row in rows) or any(stored.run.exit_code != 0 for _, stored in ran)
-    night = Night(name=folder.name, new=len(new), known=len(known), exit_code=1 if new or regressed else 2 if incomplete else 0)
+    night = Night(
+        name=folder.name,
+        new=len(new),
+        known=len(known),
+        exit_code=1 if new or regressed else 2 if incomplete else 0,
+    )
     sentence = (
         f"{plural(len(new), 'new finding') if new else 'No new findings'} in {plural(len(ran), 'run')}"
         + (f", {plural(len(regressed), 'regression')}" if regressed else "")
         + (f"; {len(rows) - len(ran)} not run" if len(ran) < len(rows) else "")
         + ("; not all that was asked could run." if night.exit_code == 2 else ".")
     )
-    outcomes = {r.name: verdict_sentence(r.stored.run, list(found[r.name].values())) if r.stored else f"Not run: {r.reason}" for r in rows}
+    outcomes = {
+        r.name: verdict_sentence(r.stored.run, list(found[r.name].values())) if r.stored else f"Not run: {r.reason}"
+        for r in rows
+    }
     page = TEMPLATES.get_template("index.html").render(
         sentence=sentence,
         night=night,
@@ -81,7 +89,12 @@ def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()
     lines = [(row.name, outcomes[row.name], row.diff.sentence if row.diff else "") for row in rows]
     parts = [f"## {markdown(sentence)}", table(["run", "outcome", "since the previous night"], lines)]
     if new:
-        parts.append(table(["verdict", "new finding", "id"], [(f.verdict, f.title, f.id) for f in grid.values() if f.id in new]))
+        parts.append(
+            table(
+                ["verdict", "new finding", "id"],
+                [(f.verdict, f.title, f.id) for f in grid.values() if f.id in new],
+            )
+        )
     writer.write(folder / "index.html", page)
     writer.write(folder / "summary.md", "\n\n".join(parts) + "\n")
     writer.write(folder / "night.json", night.model_dump_json(indent=2))

@@ -16,7 +16,12 @@ def printable(text: str) -> str:
 def markdown(text: object) -> str:
     """One line in which nothing is markup, a link or a mention."""
     line = " ".join(printable(str(text)).split())
-    return re.sub(r"[\\`*_\[\]|#~$!]|(?<=:)/", r"\\\g<0>", line).replace("&", "&amp;").replace("<", "&lt;").replace("@", "&#64;")
+    return (
+        re.sub(r"[\\`*_\[\]|#~$!]|(?<=:)/", r"\\\g<0>", line)
+        .replace("&", "&amp;")
+        .replace("<", "&lt;")
+        .replace("@", "&#64;")
+    )
 
 
 def fenced(text: str, language: str = "") -> str:
@@ -37,10 +42,12 @@ def run_label(run: Run) -> str:
 def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:
     new = [finding for finding in findings if finding.state == "new"]
     silent = sum(finding.verdict == "wrong" for finding in new)
-    head = plural(len(new), "new finding") + (f", {silent} of them silently wrong," if silent else "") if new else "No new findings"
-    others = [
-        f"{count} {state}" for state in ("known", "fixed") if (count := sum(f.state == state for f in findings))
-    ]
+    head = (
+        plural(len(new), "new finding") + (f", {silent} of them silently wrong," if silent else "")
+        if new
+        else "No new findings"
+    )
+    others = [f"{count} {state}" for state in ("known", "fixed") if (count := sum(f.state == state for f in findings))]
     sentence = f"{head} on {run_label(run)}" + (f" ({', '.join(others)})" if others else "")
     if run.status != "complete":
         return f"{sentence}, but the run {'failed' if run.status == 'failed' else 'did not finish'}."

@@ -24,7 +24,7 @@ class Channel:
         host, _, port = address.rpartition(":")
         try:
             if self._local:
-                self._socket = socket.create_server(address, family=socket.AF_UNIX, backlog=128)  # type: ignore[arg-type]
+                self._socket = socket.create_server(address, family=socket.AF_UNIX, backlog=128)
             else:
                 self._socket = socket.create_server((host, int(port)), backlog=128)
         except OSError as error:

@@ -24,7 +24,9 @@ _NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/"
 
 def check_release(release: str) -> str:
     if not re.fullmatch(r"\d+\.\d+\.\d+|nightly", release):
-        raise ConformError(f"{release!r} is not a torch release; write it in full, like {DEFAULT_RELEASE}, or as nightly")
+        raise ConformError(
+            f"{release!r} is not a torch release; write it in full, like {DEFAULT_RELEASE}, or as nightly"
+        )
     return release
 
 

@@ -52,7 +52,9 @@ class Executor:
         if second.verdict == "pass" and not program.must_reject:
             claimed = program.traceable and first.verdict != "unsupported"
             detail = f"{error['type']}: {error['message']}"
-            return Judgement("graph-break", headline(error), detail, error["where"], claimed=claimed, outcome=first.outcome)
+            return Judgement(
+                "graph-break", headline(error), detail, error["where"], claimed=claimed, outcome=first.outcome
+            )
         if second.verdict == "error" and _SHAPE_CHECK_FAILED.search(error["message"]):
             # The tracer found a fault of its own, which eager's error would hide.
             return judge_error(program, error, self.refusals(program), first.outcome)
@@ -78,6 +80,9 @@ class Executor:
                 self._note(f"torchrun was lost ({error}) and started again")
                 continue
             judgement = judge(program, outcome, self.refusals(program), needs_graph=needs_graph)
+            limit = self._backend.set_up_failure
+            if limit and judgement.verdict == "crash" and re.search(limit, judgement.detail):
+                return Judgement("unsupported", f"{self._backend.label} cannot run this program")
             if judgement.verdict == "wrong":
                 self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -40,7 +41,7 @@ class Pool:
         self._plan, self._backend, self._on_join = plan, backend, on_join
         options = plan.options
         self.capacity = options.nnodes * options.nproc_per_node if options.nproc_per_node else max(plan.world_sizes)
-        self._launch = lambda: Torchrun(plan, backend, self.capacity, slot, say)
+        self._launch = partial(Torchrun, plan, backend, self.capacity, slot, say)
         self._torchrun: Torchrun | None = None
         self._workers: dict[int, Connection] = {}
         self._grouped = False
@@ -98,10 +99,10 @@ class Pool:
         cause = ""
         for _ in range(_STARTS):
             try:
-                fresh = len(self._workers) != world_size
+                fresh = len(self._workers) != world_size or not (self._grouped or self._backend.can_regroup)
                 if fresh:
                     self._spawn(world_size)
-                if fresh or (not self._grouped and self._backend.can_regroup):
+                if not self._grouped:
                     self._join(world_size, fresh)
                 return
             except _FailedStart as error:
@@ -159,7 +160,11 @@ class Pool:
         for rank, identity in enumerate(identities):
             found = {**identity, "device": identity["device"].partition(":")[0]}
             asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.transport}
-            for key, wanted in {**asked, "device": environment["device_type"], "torch": environment["torch"]}.items():
+            for key, wanted in {
+                **asked,
+                "device": environment["device_type"],
+                "torch": environment["torch"],
+            }.items():
                 if found[key] != wanted:
                     raise ConformError(
                         f"worker {rank} has {key} {found[key]}, not {wanted}, so its verdicts would mislead; "
@@ -181,7 +186,10 @@ class Pool:
         started = time.monotonic()
         deadline, slack = started + patience, patience
         while pending:
-            ready = wait(list(pending), max(0.0, min(deadline, started + COMPILE_SECONDS + patience) - time.monotonic()))
+            ready = wait(
+                list(pending),
+                max(0.0, min(deadline, started + COMPILE_SECONDS + patience) - time.monotonic()),
+            )
             if not ready:
                 break
             for connection in [each for each in pending if each in ready]:

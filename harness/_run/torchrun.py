@@ -62,7 +62,9 @@ class Torchrun:
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         else:
             command = shlex.join([plan.python, "-m", "torch.distributed.run", *self._arguments("NODE")])
-            say(f"On each other node, with {wire.SECRET_VARIABLE} set and NODE from 1 to {self._nodes - 1}:\n  {command}")
+            say(
+                f"On each other node, with {wire.SECRET_VARIABLE} set and NODE from 1 to {self._nodes - 1}:\n  {command}"
+            )
         with (self.private / "torchrun.log").open("wb") as log:
             self.process = subprocess.Popen(
                 [plan.python, str(BOOT), "torchrun", *self._arguments("0")],
@@ -82,7 +84,11 @@ class Torchrun:
         else:
             host, _, port = self.channel.address.rpartition(":")
             meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={int(port) + 1}"]
-        shape = [f"--nnodes={self._nodes}", f"--nproc-per-node={self._processes // self._nodes}", "--max-restarts=0"]
+        shape = [
+            f"--nnodes={self._nodes}",
+            f"--nproc-per-node={self._processes // self._nodes}",
+            "--max-restarts=0",
+        ]
         return [*shape, *meeting, str(BOOT), "serve", self.channel.address]
 
     def greet(self) -> None:

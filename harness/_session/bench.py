@@ -24,7 +24,12 @@ from harness._triage.triager import Diagnosis, Failure, Triager
 
 class Bench:
     def __init__(
-        self, plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[Entry], slot: int, say: Callable[[str], None]
+        self,
+        plan: Plan,
+        catalog: Mapping[str, Collective],
+        entries: Sequence[Entry],
+        slot: int,
+        say: Callable[[str], None],
     ) -> None:
         self.plan, self.catalog = plan, catalog
         self.backend = make_backend(plan.device, plan.transport)
@@ -59,7 +64,11 @@ class Bench:
         """A known fault of these verdicts that the program's traits predict."""
         modes = {mode, EAGER} if program.partly_eager or program.breaks_graph or not program.traceable else {mode}
         for entry in self.triager.known:
-            if set(verdicts) & set(entry.verdicts) and any(map(entry.covers_mode, modes)) and entry.covers_calls(program.traits):
+            if (
+                set(verdicts) & set(entry.verdicts)
+                and any(map(entry.covers_mode, modes))
+                and entry.covers_calls(program.traits)
+            ):
                 return entry
         return None
 
@@ -92,7 +101,13 @@ class Bench:
         writer.append(Path(self.plan.folder), writer.FINDINGS, finding)
 
     def _record(
-        self, journal: str, program: Program, mode: str, judgement: Judgement, seconds: float, finding: str | None
+        self,
+        journal: str,
+        program: Program,
+        mode: str,
+        judgement: Judgement,
+        seconds: float,
+        finding: str | None,
     ) -> None:
         result = Result(
             case=program.id,

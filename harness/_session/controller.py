@@ -52,7 +52,7 @@ class Controller:
             return
         self._finished += 1
         properties = dict(report.user_properties)
-        if report.when == "???":
+        if report.when != "call":
             self.problem(f"a pytest worker died in {report.nodeid}")
         if "conform_problem" in properties:
             self.problem(str(properties["conform_problem"]))

@@ -71,15 +71,15 @@ class Workload:
             task.action(bench)
         else:
             bench.pool.prepare(task.world_size)  # before the clock for this item starts
-            search(bench, task.op, task.world_size, self._companions, self._allowance(task))
+            search(bench, task.op, task.world_size, self._companions, self._allowance(task, bench))
         if new := [f"{name}: {bench.new_findings[name]}" for name in sorted(bench.hit) if name in bench.new_findings]:
             pytest.fail("\n".join(new), pytrace=False)
 
-    def _allowance(self, task: Task) -> Allowance:
+    def _allowance(self, task: Task, bench: Bench) -> Allowance:
         plan = self.plan
         if plan.budget is None:
             traced = [self.catalog[each.op].traced for each in self._searches]
-            return Allowance(None, quick_counts(plan.modes, traced, self._searches.index(task)))
+            return Allowance(None, quick_counts(plan.modes, traced, self._searches.index(task), bench.backend.pace))
         # A share of what is left, so that time lost to shrinking is made up evenly.
         weights = self._weights(self._mine[self._mine.index(task) :])
         left = plan.started + plan.budget - _REPORT_SECONDS - time.time()
@@ -115,7 +115,9 @@ class TaskItem(pytest.Item):
             pytest.fail(str(error), pytrace=False)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
-            self.user_properties.append(("conform_problem", f"{self.name} failed in the harness or its case file ({cause})"))
+            self.user_properties.append(
+                ("conform_problem", f"{self.name} failed in the harness or its case file ({cause})")
+            )
             raise
 
     def reportinfo(self) -> tuple[Path, None, str]:

@@ -17,7 +17,13 @@ from harness._case import MAX_WORLD_SIZE
 from harness._draw.catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
-from harness._run.probe import active_interpreter, compiler_problem, find_interpreter, probe, relevant_variables
+from harness._run.probe import (
+    active_interpreter,
+    compiler_problem,
+    find_interpreter,
+    probe,
+    relevant_variables,
+)
 from harness._settings import PROFILES, Options, Plan
 from harness._store.reader import StoredRun
 from harness._worker.wire import SECRET_VARIABLE
@@ -136,13 +142,18 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
         raise ConformError(f"world size {max(sizes)} is past the limit of {MAX_WORLD_SIZE}; lower --world-sizes")
     local = backend.processes(max(sizes)) // options.nnodes
     if local * _BYTES_PER_PROCESS > psutil.virtual_memory().total:
-        raise ConformError(f"{local} ranks need about {local / 2:.0f} GB, more than this machine has; lower --world-sizes")
+        raise ConformError(
+            f"{local} ranks need about {local / 2:.0f} GB, more than this machine has; lower --world-sizes"
+        )
     return sizes
 
 
 def _modes(options: Options, backend: Backend) -> list[str]:
     possible = {*backend.modes, *backend.nightly_modes, *backend.ladder}
-    modes = options.modes or [*backend.modes, *(backend.nightly_modes if options.profile == "nightly" else ())]
+    modes = options.modes or [
+        *backend.modes,
+        *(backend.nightly_modes if options.profile == "nightly" else ()),
+    ]
     if impossible := [mode for mode in modes if mode not in possible]:
         choices = ", ".join(sorted(possible, key=MODES.index))
         raise ConformError(f"mode {impossible[0]} does not exist on {backend.label}; choose from {choices}")

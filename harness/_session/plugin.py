@@ -11,13 +11,15 @@ import pytest
 from harness._errors import ConformError
 
 if TYPE_CHECKING:
-    from harness._session.controller import Controller
+    pass
 
-_CONTROLLER = pytest.StashKey["Controller"]()
+_CONTROLLER: "pytest.StashKey[Controller]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--conform", default="", metavar="FLAGS", help='flags of `conform run`, as in --conform="--strict"')
+    parser.addoption(
+        "--conform", default="", metavar="FLAGS", help='flags of `conform run`, as in --conform="--strict"'
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -18,7 +18,10 @@ _LEAST_CHOICE = 16  # candidates to choose a compiled case from
 _QUICK_TOTAL = {"eager": 2400, "traced": 190, "inductor": 36}
 _QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}
 # A run with one: shares of the time. What Dynamo does not trace runs in eager whatever the mode.
-_SHARES = {True: {"eager": 0.2, "traced": 0.4, "inductor": 0.4}, False: {"eager": 0.7, "traced": 0.24, "inductor": 0.06}}
+_SHARES = {
+    True: {"eager": 0.2, "traced": 0.4, "inductor": 0.4},
+    False: {"eager": 0.7, "traced": 0.24, "inductor": 0.06},
+}
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,13 @@ def _kind(mode: str) -> str:
     return EAGER if mode == EAGER else "inductor" if uses_inductor(mode) else "traced"
 
 
-def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int) -> dict[str, int]:
+def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: float) -> dict[str, int]:
     """Item `at`'s part of the run's cases. Rounding running totals gives small shares their turn too."""
     counts = {}
     for mode in modes:
         kind = _kind(mode)
         weights = [1.0 if each else {"eager": 0.6, "traced": 0.15, "inductor": 0.04}[kind] for each in traced]
-        unit = _QUICK_TOTAL[kind] / sum(weights) / sum(_kind(other) == kind for other in modes)
+        unit = pace * _QUICK_TOTAL[kind] / sum(weights) / sum(_kind(other) == kind for other in modes)
         counts[mode] = min(_QUICK_MOST[kind], round(unit * sum(weights[: at + 1])) - round(unit * sum(weights[:at])))
     return counts
 
@@ -67,9 +70,9 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
     traced = bench.catalog[op].traced
     for mode in _schedule(bench, traced, allowance):
         started = time.monotonic()
-        if (program := next_program(mode)) is None:
+        if (chosen := next_program(mode)) is None:
             return
-        bench.check(program, mode)
+        bench.check(chosen, mode)
         # Shrinking a new finding is charged to no mode, or it would starve the one that found it.
         bench.spent[traced, mode] += int(1000 * min(time.monotonic() - started, 5))
 

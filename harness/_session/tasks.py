@@ -48,7 +48,13 @@ def list_tasks(plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[
         if len({path.stem for path in paths}) < len(paths):
             raise ConformError("two of these files have the same name, which their results go by; rename one")
         return [
-            Task(path.stem, f"world{size}", size, anchor, partial(check_file, path, user_program.read_source(path), size))
+            Task(
+                path.stem,
+                f"world{size}",
+                size,
+                anchor,
+                partial(check_file, path, user_program.read_source(path), size),
+            )
             for size in plan.world_sizes
             for path in paths
         ]
@@ -73,7 +79,9 @@ def _witness(entry: Entry, catalog: Mapping[str, Collective], plan: Plan) -> Pro
     except (Inapplicable, AttributeError, RuntimeError, ValueError) as error:
         raise ConformError(f"{where}: the witness is not a valid case ({error}); copy one from a report") from error
     if program.case != entry.witness or not entry.covers_calls(program.traits):
-        raise ConformError(f"{where}: the witness has options that do not apply, or lacks the entry's ops or traits; correct it")
+        raise ConformError(
+            f"{where}: the witness has options that do not apply, or lacks the entry's ops or traits; correct it"
+        )
     return program
 
 
@@ -160,7 +168,11 @@ def _stored_tasks(plan: Plan, stored: StoredRun, only: str | None, anchor: Path)
     findings = {finding.case: finding for finding in stored.findings() if only in (None, finding.id)}
     if only and findings:
         for finding in findings.values():
-            cases[finding.world_size, finding.op][finding.case] = finding.spec, plan.modes, tries_for(finding.hit_rate)
+            cases[finding.world_size, finding.op][finding.case] = (
+                finding.spec,
+                plan.modes,
+                tries_for(finding.hit_rate),
+            )
     else:
         for result in (*stored.results(), *stored.skipped()):
             if only in (None, result.case) and result.world_size in plan.world_sizes:
@@ -176,7 +188,13 @@ def _stored_tasks(plan: Plan, stored: StoredRun, only: str | None, anchor: Path)
 def _carried_tasks(stored: StoredRun, catalog: Mapping[str, Collective]) -> list[Task]:
     """An earlier run's new findings, so that one does not vanish just because the seed changed."""
     return [
-        Task(f.op, f"carried-{f.id}", 0, catalog[f.op].path, partial(rerun, [(f.spec, f.modes, tries_for(f.hit_rate))], True))
+        Task(
+            f.op,
+            f"carried-{f.id}",
+            0,
+            catalog[f.op].path,
+            partial(rerun, [(f.spec, f.modes, tries_for(f.hit_rate))], True),
+        )
         for f in stored.findings()
         if f.state == "new" and f.op in catalog
     ]

@@ -29,14 +29,21 @@ class Terminal:
         environment = plan.environment
         self.say(f"seed {plan.seed}, torch {environment['torch']} at {plan.python}", "bold")
         sizes = ", ".join(map(str, plan.world_sizes))
-        self.say(f"{environment['label']}; world sizes {sizes}; {', '.join(plan.modes)}" + "; with fixes" * plan.options.fix)
+        self.say(
+            f"{environment['label']}; world sizes {sizes}; {', '.join(plan.modes)}" + "; with fixes" * plan.options.fix
+        )
         for notice in plan.notices:
             self.say(notice, "yellow")
 
     def start(self, total: int) -> None:
         self._total = total
         if self._console.is_terminal and not os.environ.get("CI") and not self._bar:
-            columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+            columns = (
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeElapsedColumn(),
+                TextColumn("{task.description}", markup=False),
+            )
             self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
             self._bar.add_task("starting workers", total=total)
             self._bar.start()
@@ -61,7 +68,10 @@ class Terminal:
                 self.say(f"NEW    {finding.verdict:<11} {finding.title}", "bold red")
                 self.say(f"       {finding.message}\n       repro: {stored.folder / finding.repro}")
             else:
-                self.say(f"{finding.state:<6} {finding.verdict:<11} {finding.title}", "green" * (finding.state == "fixed"))
+                self.say(
+                    f"{finding.state:<6} {finding.verdict:<11} {finding.title}",
+                    "green" * (finding.state == "fixed"),
+                )
         for note in [note for note in stored.notes() if note.kind == "notice"][:5]:
             self.say(note.text, "yellow")
         if run.unmatched:

@@ -16,7 +16,13 @@ def check_shards(runs: Sequence[StoredRun]) -> None:
     def setup(stored: StoredRun) -> object:
         settings, environment = stored.run.settings, stored.run.environment
         chosen = [settings.get(key) for key in ("profile", "world_sizes", "modes", "keyword", "strict", "fix")]
-        return settings["shard"][1], chosen, environment["torch"], environment["device"], environment["backend"]
+        return (
+            settings["shard"][1],
+            chosen,
+            environment["torch"],
+            environment["device"],
+            environment["backend"],
+        )
 
     numbers = [stored.run.settings["shard"][0] for stored in runs]
     if any(setup(stored) != setup(runs[0]) for stored in runs) or len(set(numbers)) < len(numbers):
@@ -27,7 +33,10 @@ def merge_shards(runs: Sequence[StoredRun], folder: Path) -> StoredRun:
     for journal in (writer.RESULTS, writer.SKIPPED, writer.FINDINGS, writer.NOTES):
         paths = [path for stored in runs if (path := stored.folder / journal).exists()]
         # A shard that was killed may end in half a line, which must not swallow the next shard's first.
-        writer.write(folder / journal, "".join(path.read_text("utf-8", "replace").rstrip("\n") + "\n" for path in paths))
+        writer.write(
+            folder / journal,
+            "".join(path.read_text("utf-8", "replace").rstrip("\n") + "\n" for path in paths),
+        )
     run = runs[0].run.model_copy(deep=True)
     count = run.settings.pop("shard")[1]
     missing = set(range(1, count + 1)) - {stored.run.settings["shard"][0] for stored in runs}

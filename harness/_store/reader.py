@@ -30,10 +30,14 @@ class StoredRun:
         try:
             data = json.loads(path.read_text(encoding="utf-8-sig"))
             if data["format"] > FORMAT:
-                raise ConformError(f"{folder} has format {data['format']}, newer than {FORMAT}; upgrade conform to read it")
+                raise ConformError(
+                    f"{folder} has format {data['format']}, newer than {FORMAT}; upgrade conform to read it"
+                )
             stored = cls(Path(folder).resolve(), Run.model_validate(data))
         except OSError as error:
-            raise ConformError(f"{folder} is not a run folder (no run.json); give one, such as reports/latest") from error
+            raise ConformError(
+                f"{folder} is not a run folder (no run.json); give one, such as reports/latest"
+            ) from error
         except (ValueError, KeyError, TypeError) as error:
             raise ConformError(f"{path} is damaged; restore it or run again") from error
         if stored.run.status == "running":

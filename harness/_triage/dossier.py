@@ -53,7 +53,13 @@ class Dossiers:
         return finding
 
     def _finding(
-        self, name: str, state: State, title: str, failure: Failure, by_mode: Mapping[str, Judgement], hit_rate: float
+        self,
+        name: str,
+        state: State,
+        title: str,
+        failure: Failure,
+        by_mode: Mapping[str, Judgement],
+        hit_rate: float,
     ) -> Finding:
         program, judgement = failure.program, failure.judgement
         error = first_error(judgement.outcome)
@@ -126,7 +132,13 @@ def _evidence(program: Program, judgement: Judgement, by_mode: Mapping[str, Judg
         if name not in tensors or program.must_reject:
             continue
         wanted = tensors[name].value
-        columns = [Column(label="expected", note=str(tuple(wanted.shape)), values=elements(wanted, start, _SHOWN_ELEMENTS))]
+        columns = [
+            Column(
+                label="expected",
+                note=str(tuple(wanted.shape)),
+                values=elements(wanted, start, _SHOWN_ELEMENTS),
+            )
+        ]
         for mode in sorted(by_mode, key=MODES.index):
             columns.append(_column(mode, by_mode[mode], rank, call, name, tensors[name], start))
         evidence.append(Evidence(rank=rank, name=name, start=start, columns=columns))
@@ -140,5 +152,7 @@ def _column(mode: str, judgement: Judgement, rank: int, call: int, name: str, ex
     actual = unpack(calls[call][name])
     values = elements(actual, start, _SHOWN_ELEMENTS)
     comparable = (actual.shape, actual.dtype) == (expected.value.shape, expected.value.dtype)
-    differs = wrong_elements(actual, expected)[start : start + len(values)].tolist() if comparable else [True] * len(values)
+    differs = (
+        wrong_elements(actual, expected)[start : start + len(values)].tolist() if comparable else [True] * len(values)
+    )
     return Column(label=mode, note=str(tuple(actual.shape)), values=values, differs=differs)

@@ -132,7 +132,9 @@ class Triager:
         if program.case:
             transport, torch = self._plan.transport, self._plan.environment["torch"]
             entry = identity.draft_entry(name, program, failure.judgement, modes, transport, torch)
-            seen_as = identity.draft_entry(name, (reduced or failure).program, first.judgement, [first.mode], transport, torch)
+            seen_as = identity.draft_entry(
+                name, (reduced or failure).program, first.judgement, [first.mode], transport, torch
+            )
             self._learned += [_with_wider_modes(each) for each in (entry, seen_as)]
         if name not in self._reported:
             self._reported.add(name)

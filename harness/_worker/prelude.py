@@ -97,7 +97,7 @@ def mismatches(actual: Any, wanted: Any, rtol: float = 0, atol: float = 0, signe
 
 def gradients(results: Any, arguments: Any) -> dict[str, Any]:
     """Backpropagate a fixed ramp from every result, and name the gradient of every argument."""
-    sources = {}
+    sources: dict[str, Any] = {}
     for name, value in leaves("argument", arguments).items():
         named = value.named_parameters() if isinstance(value, torch.nn.Module) else [("", value)]
         sources |= {f"{name}.{k}".rstrip("."): v for k, v in named if getattr(v, "requires_grad", False)}

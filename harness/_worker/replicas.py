@@ -14,7 +14,7 @@ def run_replicas(world_size: int, replica: Callable[[int], None]) -> None:
     from torch_xla._internal import pjrt
 
     _install_threaded_pg()  # a default group for each thread
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
     xla, xm = torch_xla._XLAC, torch_xla.core.xla_model
     # Waiting for every device would wait for a replica whose turn has not come.
     xm.wait_device_ops = lambda *_: xla._xla_wait_device_ops(xla._xla_real_devices([str(torch_xla.device())]))

@@ -21,7 +21,13 @@ from harness._worker.execute import Runner, count_graph_runs
 from harness._worker.probe import run_preload
 
 _BEAT_SECONDS = 0.2
-_COMPILER_FILES = ("_dynamo/convert_frame", "_inductor/compile_fx", "_inductor/codecache", "triton", "importlib")
+_COMPILER_FILES = (
+    "_dynamo/convert_frame",
+    "_inductor/compile_fx",
+    "_inductor/codecache",
+    "triton",
+    "importlib",
+)
 
 
 def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank: int, order: dict[str, Any]) -> None:
@@ -88,7 +94,9 @@ class _Rank:
         if key.startswith("/"):
             store = dist.FileStore(key, -1)
         else:
-            self._agent_store = self._agent_store or dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            self._agent_store = self._agent_store or dist.TCPStore(
+                os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            )
             store = dist.PrefixStore(key, self._agent_store)
         return self._backend.join(self._rank, self._world_size, store)
 

@@ -111,7 +111,9 @@ COALESCED_INPUT_LIST = Fix(
 NESTED_RANKS = Fix(
     "nested_ranks",
     "functional collectives take a list of lists of ranks",
-    lambda: _unless_source_has(_newest(["_resolve_group", "_resolve_group_name"]), "_resolve_group_name_by_ranks_and_tag"),
+    lambda: _unless_source_has(
+        _newest(["_resolve_group", "_resolve_group_name"]), "_resolve_group_name_by_ranks_and_tag"
+    ),
     _install_nested_ranks,
 )
 XLA_REDUCE_OPS = Fix(

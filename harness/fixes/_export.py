@@ -18,8 +18,20 @@ Import it and call `apply()` on every rank. `revert()` undoes that.
 
 # Fix -> torch's function, its output, input and dim parameters, and the helper that finds views.
 PATCHABLE = {
-    "stacked_gather": ("all_gather_tensor_inplace", "output_tensor", "input_tensor", "gather_dim", "_gather_views"),
-    "stacked_reduce_scatter": ("reduce_scatter_tensor_inplace", "output", "input", "scatter_dim", "_scatter_views"),
+    "stacked_gather": (
+        "all_gather_tensor_inplace",
+        "output_tensor",
+        "input_tensor",
+        "gather_dim",
+        "_gather_views",
+    ),
+    "stacked_reduce_scatter": (
+        "reduce_scatter_tensor_inplace",
+        "output",
+        "input",
+        "scatter_dim",
+        "_scatter_views",
+    ),
 }
 
 
@@ -67,7 +79,12 @@ def upstream_patch(name: str, torch_folder: Path) -> str:
     test = (_HERE / "regression_test.py.txt").read_text().replace("GATHERS = ...", f"GATHERS = {'gather' in name}")
     return "".join(
         [
-            *difflib.unified_diff(source.splitlines(True), "".join(lines).splitlines(True), f"a/torch/{_TARGET}", f"b/torch/{_TARGET}"),
+            *difflib.unified_diff(
+                source.splitlines(True),
+                "".join(lines).splitlines(True),
+                f"a/torch/{_TARGET}",
+                f"b/torch/{_TARGET}",
+            ),
             *difflib.unified_diff([], test.splitlines(True), "/dev/null", f"b/{test_path}"),
         ]
     )

@@ -12,7 +12,15 @@ _REDUCING_METHODS = [
     *("reduce_scatter_single", "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
 ]
 _MOVING_METHODS = [
-    *("broadcast", "scatter", "gather", "gather_single", "allgather", "allgather_coalesced", "_allgather_base"),
+    *(
+        "broadcast",
+        "scatter",
+        "gather",
+        "gather_single",
+        "allgather",
+        "allgather_coalesced",
+        "_allgather_base",
+    ),
     *("all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
 ]
 _REDUCING_OPS = [
@@ -107,10 +115,18 @@ def _install_scalar_gather(patcher: Patcher) -> None:
 
 
 GLOO_STRIDES = Fix(
-    "gloo_strides", "Gloo is right on stepped, transposed and channels_last tensors", without_gloo, _install_gloo_strides
+    "gloo_strides",
+    "Gloo is right on stepped, transposed and channels_last tensors",
+    without_gloo,
+    _install_gloo_strides,
 )
 BROADCAST_LAYOUTS = Fix(
-    "broadcast_layouts", "Inductor's broadcast is right when ranks differ in layout", str, _install_broadcast_layouts
+    "broadcast_layouts",
+    "Inductor's broadcast is right when ranks differ in layout",
+    str,
+    _install_broadcast_layouts,
 )
 GLOO_BOOL_SUM = Fix("gloo_bool_sum", "a bool SUM on Gloo is a logical or", without_gloo, _install_gloo_bool_sum)
-SCALAR_GATHER = Fix("scalar_gather", "functional gathers take 0-d tensors on Gloo", without_gloo, _install_scalar_gather)
+SCALAR_GATHER = Fix(
+    "scalar_gather", "functional gathers take 0-d tensors on Gloo", without_gloo, _install_scalar_gather
+)

@@ -33,7 +33,9 @@ def _install_checked_outputs(patcher: Patcher) -> None:
         return gather
 
     def wrap_reduce_scatter(original: Function) -> Function:
-        def reduce_scatter(output: Any, input: Any, op: Any = "sum", group: Any = None, *rest: Any, **keywords: Any) -> Any:
+        def reduce_scatter(
+            output: Any, input: Any, op: Any = "sum", group: Any = None, *rest: Any, **keywords: Any
+        ) -> Any:
             size = _size_of_group(group, keywords.get("tag", rest[2] if len(rest) > 2 else ""))
             if output.dtype != input.dtype:
                 _reject_output(output.detach(), input.detach())

@@ -133,7 +133,7 @@ def already_right(probe: Callable[[str], object]) -> str:
 @contextmanager
 def _silent_group() -> Iterator[str]:
     name: Any = "conform_probe"
-    group = dist.ProcessGroup(0, 2)  # type: ignore[call-arg, arg-type]
+    group = dist.ProcessGroup(0, 2)  # type: ignore[call-arg]
     torch._C._distributed_c10d._register_process_group(name, group)
     try:
         yield name

@@ -73,10 +73,17 @@ def _install_gloo_stacked(patcher: Patcher) -> None:
     def reduce_scatter(method: Function, group: Any, output: Any, input: Any, *rest: Any) -> Any:
         return method(group, lift(output, input, group.size()), input, *rest)
 
-    gathers = ["_allgather_base", "all_gather_single", "allgather_into_tensor_coalesced", "all_gather_single_coalesced"]
+    gathers = [
+        "_allgather_base",
+        "all_gather_single",
+        "allgather_into_tensor_coalesced",
+        "all_gather_single_coalesced",
+    ]
     scatters = ["_reduce_scatter_base", "reduce_scatter_single"]
     patcher.gloo_methods(gathers, gather)
-    patcher.gloo_methods([*scatters, "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"], reduce_scatter)
+    patcher.gloo_methods(
+        [*scatters, "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"], reduce_scatter
+    )
 
 
 STACKED_GATHER = Fix(
@@ -88,7 +95,9 @@ STACKED_GATHER = Fix(
 STACKED_REDUCE_SCATTER = Fix(
     "stacked_reduce_scatter",
     "reduce_scatter_tensor compiles with a stacked input",
-    lambda: already_right(lambda group: funcol.reduce_scatter_tensor_inplace(meta(3), meta(2, 3), "sum", group) is not None),
+    lambda: already_right(
+        lambda group: funcol.reduce_scatter_tensor_inplace(meta(3), meta(2, 3), "sum", group) is not None
+    ),
     _install_stacked_reduce_scatter,
 )
 GLOO_STACKED = Fix("gloo_stacked", "Gloo takes the stacked and 0-d forms in eager", without_gloo, _install_gloo_stacked)

@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from harness._draw.catalog import load_catalog, shipped_cases
+
+ROOT = Path(__file__).resolve().parent.parent
+PLANTED = ROOT / "tests" / "planted"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def run(self):
+        return json.loads((self.folder / "run.json").read_text())
+
+    @property
+    def findings(self):
+        return {f["id"]: f for f in json.loads((self.folder / "findings.json").read_text())}
+
+    @property
+    def new(self):
+        return {name: f for name, f in self.findings.items() if f["state"] == "new"}
+
+    @property
+    def results(self):
+        return [json.loads(line) for line in (self.folder / "results.jsonl").read_text().splitlines()]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "harness", *map(str, arguments)]
+
+
+def conform(*arguments, out=None, env=None, cwd=ROOT):
+    full = command(*arguments, *(["--out", out] if out else []))
+    done = subprocess.run(full, capture_output=True, text=True, env={**os.environ, **(env or {})}, cwd=cwd, timeout=900)
+    return Finished(done.returncode, done.stdout, done.stderr, out)
+
+
+def run_script(path, python=sys.executable, env=None):
+    """Runs a repro where importing this package fails."""
+    (path.parent / "harness.py").write_text("raise ImportError('a repro must stand alone')")
+    return subprocess.run([python, path], capture_output=True, text=True, cwd=path.parent, env=env, timeout=400)
+
+
+def torchrun(script, *arguments, cwd=None):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script), *map(str, arguments)]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(launch, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)
+
+
+@pytest.fixture(scope="session")
+def catalog():
+    return load_catalog(shipped_cases())
+
+
+@pytest.fixture(scope="session")
+def stacked_run(tmp_path_factory):
+    """The founding bug, found by search alone."""
+    flags = [
+        "--strict",
+        "-k",
+        "dist.all_gather_into_tensor",
+        "--modes",
+        "eager,aot_eager",
+        "--world-sizes",
+        "3",
+    ]
+    return conform("run", *flags, out=tmp_path_factory.mktemp("stacked") / "run")

@@ -1,0 +1,80 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed._functional_collectives as funcol
+
+from conftest import ROOT, conform, torchrun
+from harness import fixes
+
+
+def state():
+    return dict(vars(funcol)), dict(funcol.traceable_collective_remaps), torch.compiler.config.cache_key_tag
+
+
+def test_apply_is_idempotent_and_revert_restores_torch():
+    fixes.apply(), fixes.revert()  # lazy imports may add names
+    before = state()
+    report = fixes.apply()
+    patched = state()
+    assert patched != before
+    assert {*report.applied, *report.skipped} == set(fixes.available())
+    assert fixes.apply() == report
+    assert state() == patched
+    fixes.revert()
+    assert state() == before
+
+
+def test_a_block_keeps_earlier_fixes():
+    with fixes.applied("stacked_gather"):
+        outer = state()
+        with fixes.applied() as report:
+            assert "checked_outputs" in report.applied
+        assert state() == outer
+
+
+def test_unexpected_internals_are_refused_whole(monkeypatch):
+    monkeypatch.setattr(funcol, "all_to_all_inplace", lambda other: None)
+    before = funcol.all_gather_tensor_inplace
+    with pytest.raises(fixes.UnexpectedTorch, match=r"checked_outputs.*all_to_all_inplace"):
+        fixes.apply()
+    assert funcol.all_gather_tensor_inplace is before
+    with pytest.raises(ValueError, match="stacked_gather"):
+        fixes.apply("stacked")
+
+
+def test_the_exported_module_under_plain_torchrun(tmp_path):
+    assert conform("fix", "--export", tmp_path / "collective_fixes.py").code == 0
+    (tmp_path / "harness.py").write_text("raise ImportError('the export must stand alone')")
+    shutil.copy(ROOT / "tests" / "fixed_gather.py", tmp_path)
+    done = torchrun(tmp_path / "fixed_gather.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_tensor_parallel_training_matches_one_process():
+    done = torchrun(ROOT / "examples" / "tensor_parallel.py")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "matches" in done.stdout
+
+
+@pytest.mark.slow
+def test_patches_apply_and_pass_their_own_tests(tmp_path):
+    subprocess.run(["cp", "-rs", Path(torch.__file__).parent, tmp_path], check=True)
+    target = tmp_path / "torch" / "distributed" / "_functional_collectives.py"
+    source = target.read_text()
+    target.unlink()
+    target.write_text(source)
+    env = {"PYTHONPATH": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo", "PATH": "/usr/bin:/bin"}
+    for name in ("stacked_gather", "stacked_reduce_scatter"):
+        patch = conform("fix", "--diff", name, env=env).out
+        subprocess.run(["patch", "-p1"], input=patch, text=True, cwd=tmp_path, check=True)
+        done = subprocess.run(
+            [sys.executable, tmp_path / f"test/distributed/test_{name}.py"],
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-3000:]

@@ -1,0 +1,72 @@
+import pytest
+
+from conftest import ROOT
+from harness import ConformError, fixes
+from harness._case import Call, Case
+from harness._judge.compare import Mismatch
+from harness._judge.verdict import Judgement
+from harness._render.builder import render
+from harness._report.findings_doc import findings_doc
+from harness._triage.known import load_known
+from harness._triage.triager import Failure, Triager
+
+KNOWN = ROOT / "cases" / "known.toml"
+ENTRIES = load_known(KNOWN)
+STEPPED = next(entry for entry in ENTRIES if entry.id == "dist.all_reduce-eager-wrong-layout_stepped")
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
+def test_each_entry_has_a_witness_and_a_remedy(entry, catalog):
+    program = render(entry.witness, catalog)
+    assert program.case == entry.witness
+    assert entry.covers_calls(program.traits)
+    assert entry.fix in fixes.available() or entry.workaround
+
+
+def test_the_findings_page_is_current():
+    assert (ROOT / "docs" / "findings.md").read_text() == findings_doc(ENTRIES), "run `make docs`"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_pasted_entry_reads_back_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "known.toml").write_bytes(STEPPED.to_toml().replace("\n", "\r\n").encode(encoding))
+    assert load_known(tmp_path / "known.toml") == [STEPPED]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("traits =", "trait =", "key trait: unknown key"),
+        ('"eager"', '"egaer"', "key modes"),
+        ("trigger =", "# trigger =", "needs a `trigger`"),
+        ("link =", 'torch = "2.9"\nlink =', "key torch"),
+        ("options = { layout", "option = { layout", "key witness.calls.option"),
+    ],
+)
+def test_a_mistake_is_named_with_its_entry(old, new, words, tmp_path):
+    (tmp_path / "known.toml").write_text(STEPPED.to_toml().replace(old, new))
+    with pytest.raises(ConformError, match=rf"known.toml: fault entry 1 \({STEPPED.id}\).*{words}"):
+        load_known(tmp_path / "known.toml")
+
+
+def test_ranges_match_the_base_version():
+    assert STEPPED.model_copy(update={"torch": ">=2.8"}).covers_release("2.8.0a0+git1234")
+
+
+@pytest.mark.parametrize(
+    ("role", "control", "known"),
+    [("result", "pass", True), ("result", "wrong", False), ("input", "pass", False)],
+)
+def test_an_entry_does_not_swallow_another_fault(catalog, role, control, known):
+    def judged(verdict):
+        return Judgement(verdict, mismatches=[Mismatch(0, 0, "x", role, "")])
+
+    class Executor:
+        def trial(self, program, mode):
+            assert "layout" not in program.case.calls[0].options
+            return judged(control)
+
+    program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
+    triager = Triager(None, Executor(), catalog, [STEPPED], [], None, None, None)
+    entry, _ = triager._explain(Failure(program, "eager", judged("wrong")), [STEPPED])
+    assert (entry is STEPPED) == known

@@ -1,0 +1,102 @@
+"""Properties of generation, the oracle and shrinking. No workers are needed."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from harness._backends.base import COMMON_DTYPES
+from harness._case import Call, Case
+from harness._draw.strategy import Space, draw_programs, programs
+from harness._render import reductions, values
+from harness._render.builder import render
+from harness._render.choices import Inapplicable
+from harness._triage import identity, shrink
+from harness._worker.prelude import mismatches
+
+
+def space(catalog, op, world_size):
+    return Space(
+        catalog,
+        op,
+        world_size,
+        COMMON_DTYPES,
+        [name for name in catalog if catalog[name].traced],
+        lambda _: True,
+    )
+
+
+@settings(max_examples=250, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_a_stored_case_renders_to_the_same_program(catalog, data):
+    op = data.draw(st.sampled_from(sorted(catalog)))
+    program = data.draw(programs(space(catalog, op, data.draw(st.integers(2, 8)))))
+    again = render(Case.from_json(json.loads(json.dumps(program.spec))), catalog)
+    assert (again.text, again.id) == (program.text, program.id)
+    compile(program.text, "case.py", "exec")
+
+
+def test_a_seed_fixes_the_cases(catalog):
+    def ids(seed):
+        return [program.id for program in draw_programs(space(catalog, "dist.all_reduce", 2), 15, seed)]
+
+    assert ids("a") == ids("a") != ids("b")
+
+
+@given(
+    st.sampled_from(COMMON_DTYPES),
+    st.integers(1, 8),
+    st.sampled_from(["sum", "product"]),
+    st.randoms(),
+    st.booleans(),
+)
+def test_no_order_of_reduction_rounds(name, ranks, reduction, random, wide):
+    dtype, draw = getattr(torch, name), values.wide if wide else values.plain
+    tensors = [torch.tensor(draw(dtype, 40, rank, ranks, 3, reduction), dtype=dtype) for rank in range(ranks)]
+    if reduction not in reductions.reductions_for(dtype):
+        return
+    try:
+        expected = reductions.reduce(tensors, reduction)
+    except Inapplicable:
+        assert reduction == "product"
+        return
+    random.shuffle(tensors)
+    total = tensors[0]
+    for tensor in tensors[1:]:
+        if dtype.is_complex and reduction == "sum":  # torch's complex add multiplies by 1, turning inf into NaN
+            total = torch.complex(total.real + tensor.real, total.imag + tensor.imag)
+        else:
+            total = total + tensor if reduction == "sum" else total * tensor
+    assert not mismatches(total, expected).any()
+
+
+def test_a_sum_that_could_round_is_not_drawn():
+    with pytest.raises(Inapplicable):
+        reductions.reduce([torch.tensor([256.0], dtype=torch.bfloat16), torch.ones(1, dtype=torch.bfloat16)], "sum")
+
+
+def test_the_oracle_differentiates_across_ranks(catalog):
+    program = render(Case((Call("funcol.all_reduce"),), options={"grad": "inputs"}), catalog)
+    assert "[[1, 2, 2, 1, 2], [2, 3, 3, 2, 3]][rank]" in program.text  # the incoming gradients
+    assert [rank[0]["x.grad"].value.tolist() for rank in program.expected] == [[3, 5], [3, 5]]
+
+
+def test_shrinking_ends_at_one_case_from_any_start(catalog):
+    def faulty(program):
+        return any({"op=dist.all_reduce", "reduce=max"} <= traits for traits in program.traits)
+
+    def still_fails(case):
+        try:
+            program = render(case, catalog)
+        except Inapplicable:
+            return None
+        return program if faulty(program) else None
+
+    starts = [p for p in draw_programs(space(catalog, "dist.all_reduce", 5), 150, "shrink") if faulty(p)]
+    minimal = [shrink.canonicalize(shrink.reduce(start, still_fails), still_fails) for start in starts]
+    assert len(starts) > 5
+    assert {identity.finding_id(p, "eager", "wrong") for p in minimal} == {"dist.all_reduce-eager-wrong-reduce_max"}
+    assert all(p.case == replace(p.case, calls=(Call("dist.all_reduce", (2,), {"reduce": "max"}),)) for p in minimal)
