@@ -69,9 +69,8 @@ def main() -> None:
             resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024,
         )
         page_file = folder / "report.html"
-        print(
-            f"{RESULTS:,} results: built in {seconds:.1f} s and {memory:.0f} MB, as {page_file.stat().st_size / 1e6:.1f} MB"
-        )
+        size = page_file.stat().st_size / 1e6
+        print(f"{RESULTS:,} results: {seconds:.1f} s, {memory:.0f} MB of memory, a page of {size:.1f} MB")
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
             started = time.monotonic()

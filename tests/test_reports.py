@@ -98,8 +98,9 @@ def test_shards_merge_and_a_missing_one_is_a_problem(count, code, tmp_path):
 
 def test_report_and_diff_do_not_import_torch(tmp_path):
     folder = str(make_run(tmp_path / "run", {"a": "error"}).folder)
-    script = f"import sys; from harness._cli.main import main; main(['report', {folder!r}]); main(['diff', {folder!r}, {folder!r}])"
-    subprocess.run([sys.executable, "-c", script + "; assert 'torch' not in sys.modules"], check=True)
+    script = "import sys; from harness._cli.main import main; run = sys.argv[1]"
+    script += "; assert main(['report', run]) == main(['diff', run, run]) == 0"
+    subprocess.run([sys.executable, "-c", script + "; assert 'torch' not in sys.modules", folder], check=True)
 
 
 @pytest.mark.parametrize(("answers", "suspects"), [("gggbb", "d"), ("gbbbb", "b"), ("g?gbb", "d"), ("gg?bb", "cd")])

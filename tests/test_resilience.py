@@ -71,7 +71,7 @@ def test_a_run_outlives_its_workers_and_ends_cleanly_on_sigterm(start):
 
 
 def test_a_killed_driver_leaves_no_worker_and_loses_no_result(start, tmp_path):
-    flood = "import os, threading, time\ndef flood():\n    while True:\n        os.write(1, b'x' * 50000); time.sleep(0.01)\n"
+    flood = "import os, threading, time\ndef flood():\n    while os.write(1, b'x' * 50000): time.sleep(0.01)\n"
     (tmp_path / "flood.py").write_text(flood + "threading.Thread(target=flood, daemon=True).start()\n")
     running = start("--preload", tmp_path / "flood.py")
     family = psutil.Process(running.driver.pid).children(recursive=True)

@@ -32,14 +32,17 @@ class Capability:
 
 
 def warm_compiler(backend: str) -> None:
-    """Forked workers inherit a compiler that has paid its start-up costs."""
+    """Forked workers inherit a compiler that has paid its start-up costs.
+
+    No gradient is involved: autograd's threads do not survive a fork.
+    """
     import torch
     import torch._dynamo
 
     import harness._worker.prelude  # noqa: F401
 
     with contextlib.suppress(Exception):  # a case will meet the same error, and report it
-        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2, requires_grad=True))
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))
     torch.compiler.reset()
 
 

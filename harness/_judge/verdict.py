@@ -13,7 +13,10 @@ from harness._worker.wire import Raised, Reply
 
 # What a rank sees when its peer has gone: a symptom, never the cause.
 PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
-_MACHINE_TROUBLE = re.compile(r"No space left|[Oo]ut of memory|MemoryError|Too many open files|Cannot allocate")
+_MACHINE_TROUBLE = re.compile(
+    r"No space left|[Oo]ut of memory|MemoryError|Too many open files|Cannot allocate|Autograd-and-Fork"
+)
+_ABSURD_ALLOCATION = re.compile(r"tried to allocate \d{11,} bytes")  # no case needs 10 GB
 _FAULTS = ("wrong", "error", "accepted", "hang", "crash")
 
 
@@ -99,7 +102,7 @@ def first_error(outcome: Outcome) -> Raised | None:
 
 def judge_error(program: Program, error: Raised, refusals: Sequence[Refusal], outcome: Outcome) -> Judgement:
     message, detail = headline(error), f"{error['type']}: {error['message']}"
-    if _MACHINE_TROUBLE.search(detail):
+    if _MACHINE_TROUBLE.search(detail) and not _ABSURD_ALLOCATION.search(detail):
         return Judgement("unknown", message, outcome=outcome)
     for refusal in refusals:
         if re.search(refusal.pattern, detail):

@@ -50,7 +50,7 @@ class Operands:
         self.passed += tensors
         if not all(tensor.is_contiguous() for tensor in tensors):
             self.traits.add("strided")
-            orders = [sorted(range(t.dim()), key=lambda dim: -t.stride(dim)) for t in tensors]
+            orders = [sorted(range(t.dim()), key=t.stride().__getitem__, reverse=True) for t in tensors]
             if not all(t.permute(order).is_contiguous() for t, order in zip(tensors, orders, strict=True)):
                 self.traits.add("gaps")
             if len({tensor.stride() for tensor in tensors}) > 1:

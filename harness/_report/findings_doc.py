@@ -8,7 +8,7 @@ from harness._triage.known import Entry, load_known
 _HEAD = """# Faults found in PyTorch
 
 `make docs` generates this page from `cases/known.toml`. Releases are those that the entry excuses, within 2.8
-to 2.16. "None found" means that a search of the public issues turned up no report, not that there is none.
+to 2.16. "None known" is not proof that there is no report: most were not searched for.
 
 | fault | where | releases | cause | remedy | public report |
 |---|---|---|---|---|---|
@@ -26,7 +26,7 @@ def _cells(entry: Entry) -> list[str]:
         f"`{entry.torch}`" if entry.torch else "all",
         entry.cause,
         f"fix `{entry.fix}`" if entry.fix else entry.workaround,
-        f"[{entry.link.rpartition('/')[2]}]({entry.link})" if entry.link else "none found",
+        f"[{entry.link.rpartition('/')[2]}]({entry.link})" if entry.link else "none known",
     ]
 
 

@@ -18,7 +18,8 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
     counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count) or "No results"
     parts = [
         f"## {markdown(verdict_sentence(run, findings))}",
-        f"{counts}. Seed {run.seed}, {run.seconds:.0f} s. Known faults blind {coverage.blinded_share:.0%} of the cases.",
+        f"{counts}. Seed {run.seed}, {run.seconds:.0f} s.",
+        f"Known faults blind {coverage.blinded_share:.0%} of the cases.",
         *(f"> {markdown(text)}" for text in (*stored.warnings, *run.problems, *run.notices[:10])),
     ]
     for state in ("new", "known", "fixed"):
@@ -36,7 +37,8 @@ def issue_draft(stored: StoredRun, finding: Finding) -> str:
         f"# \\[fuzzer\\] {markdown(finding.title)}",
         "<!-- A draft for a person to check and file. Run the repro, and search for an existing report first. -->",
         "### Describe the bug",
-        f"Found by the `conform` fuzzer on {markdown(run_label(run))} with {plural(finding.world_size, 'rank')}; {shrunk}.",
+        f"Found by the `conform` fuzzer on {markdown(run_label(run))}; {shrunk}.",
+        f"It takes {plural(finding.world_size, 'rank')}.",
         fenced(finding.message),
         *([f"It shows in about {finding.hit_rate:.0%} of tries."] if finding.hit_rate < 1 else []),
         *([f"Documented behaviour: {markdown(finding.doc)}"] if finding.doc else []),

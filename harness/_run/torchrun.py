@@ -63,7 +63,7 @@ class Torchrun:
         else:
             command = shlex.join([plan.python, "-m", "torch.distributed.run", *self._arguments("NODE")])
             say(
-                f"On each other node, with {wire.SECRET_VARIABLE} set and NODE from 1 to {self._nodes - 1}:\n  {command}"
+                f"On each other node with {wire.SECRET_VARIABLE} set and NODE from 1 to {self._nodes - 1}:\n  {command}"
             )
         with (self.private / "torchrun.log").open("wb") as log:
             self.process = subprocess.Popen(

@@ -11,7 +11,7 @@ import pytest
 from harness._errors import ConformError
 
 if TYPE_CHECKING:
-    pass
+    from harness._session.controller import Controller
 
 _CONTROLLER: "pytest.StashKey[Controller]" = pytest.StashKey()
 
@@ -56,7 +56,7 @@ def _configure_from_flags(config: pytest.Config) -> None:
     if options.keyword or options.jobs or options.cases_from:
         raise ConformError("give -k and -n to pytest itself, and --cases-from to `conform run`")
 
-    from harness._session.controller import Controller
+    from harness._session import controller
     from harness._session.items import Workload
     from harness._session.plan import make_plan
     from harness._session.terminal import Terminal
@@ -71,7 +71,7 @@ def _configure_from_flags(config: pytest.Config) -> None:
         plan = lifecycle.begin(plan)
         terminal.header(plan)
         workload.attach(plan, terminal)
-        config.stash[_CONTROLLER] = Controller(plan, terminal, own_progress=False)
+        config.stash[_CONTROLLER] = controller.Controller(plan, terminal, own_progress=False)
         config.pluginmanager.register(config.stash[_CONTROLLER])
 
 

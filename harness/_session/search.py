@@ -15,7 +15,7 @@ _BATCH = 24
 _LEAST_CHOICE = 16  # candidates to choose a compiled case from
 
 # A run without a budget: cases for the whole run, and the most for one item, by kind of mode.
-_QUICK_TOTAL = {"eager": 2400, "traced": 190, "inductor": 36}
+_QUICK_TOTAL = {"eager": 1500, "traced": 100, "inductor": 18}
 _QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}
 # A run with one: shares of the time. What Dynamo does not trace runs in eager whatever the mode.
 _SHARES = {

@@ -114,6 +114,21 @@ def _install_scalar_gather(patcher: Patcher) -> None:
         patcher.kernel(name, call)
 
 
+def _install_gloo_complex(patcher: Patcher) -> None:
+    def call(kernel: Function, tensor: torch.Tensor, *rest: Any, **keywords: Any) -> Any:
+        adds = not isinstance(rest[0], str) or rest[0] in ("sum", "avg")
+        if not (tensor.is_complex() and adds):
+            return kernel(tensor, *rest, **keywords)
+        # The result shares its storage with the view, and the pending work is found by storage.
+        return torch.view_as_complex(kernel(torch.view_as_real(tensor), *rest, **keywords))
+
+    for name in ("all_gather_into_tensor", "all_to_all_single", "all_reduce", "reduce_scatter_tensor"):
+        patcher.kernel(name, call)
+
+
+GLOO_COMPLEX = Fix(
+    "gloo_complex", "compiled collectives take complex tensors on Gloo", without_gloo, _install_gloo_complex
+)
 GLOO_STRIDES = Fix(
     "gloo_strides",
     "Gloo is right on stepped, transposed and channels_last tensors",

@@ -14,7 +14,7 @@ from harness.fixes._arguments import (
     PERMUTE_ANY_SHAPE,
     XLA_REDUCE_OPS,
 )
-from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_STRIDES, SCALAR_GATHER
+from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_COMPLEX, GLOO_STRIDES, SCALAR_GATHER
 from harness.fixes._outputs import CHECKED_OUTPUTS
 from harness.fixes._patching import Patcher, UnexpectedTorch
 from harness.fixes._stacked import GLOO_STACKED, STACKED_GATHER, STACKED_REDUCE_SCATTER
@@ -22,6 +22,7 @@ from harness.fixes._stacked import GLOO_STACKED, STACKED_GATHER, STACKED_REDUCE_
 _FIXES = {
     fix.name: fix
     for fix in (
+        GLOO_COMPLEX,  # first, so that it sees 0-d tensors after scalar_gather has lifted them
         *(STACKED_GATHER, STACKED_REDUCE_SCATTER, CHECKED_OUTPUTS, SCALAR_GATHER, NEGATIVE_GATHER_DIM),
         *(PERMUTE_ANY_SHAPE, COALESCED_INPUT_LIST, NESTED_RANKS, BROADCAST_LAYOUTS),
         *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, XLA_REDUCE_OPS),
