@@ -1,5 +1,6 @@
 """What a user asked of a run, and what that comes to on this machine."""
 
+import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,10 @@ PROFILES = {
     "quick": Profile((2, 3), seed=0, budget=None),
     "nightly": Profile(tuple(range(1, 9)), seed=None, budget=3600),
 }
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(10**9)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from harness._cli.options import duration
 from harness._errors import ConformError
 from harness._report.index import Night, Row, write_diff, write_index
 from harness._run.environments import check_release, has_tpu, interpreter_for
+from harness._settings import PROFILES, fresh_seed
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._userfile import read_toml
@@ -72,8 +73,10 @@ class Job:
 
 
 def jobs(matrix: Matrix) -> Iterator[Job]:
+    seed = PROFILES[matrix.profile].seed
+    seed = fresh_seed() if seed is None else seed  # one for the night, so that its rows draw the same cases
     for rows in matrix.row:
-        flags = [f"--profile={matrix.profile}", f"--device={rows.device}"]
+        flags = [f"--profile={matrix.profile}", f"--seed={seed}", f"--device={rows.device}"]
         flags += [f"--backend={rows.backend}"] if rows.backend else []
         flags += [f"--world-sizes={','.join(map(str, rows.world_sizes))}"] if rows.world_sizes else []
         flags += ["-k", rows.select] if rows.select else []

@@ -44,6 +44,8 @@ class Executor:
         whole = not program.breaks_graph
         first = self._settled(program, mode, whole, confirm)
         error = first_error(first.outcome)
+        if mode != EAGER and not (whole or program.traceable or program.must_reject) and first.verdict == "pass":
+            return replace(first, verdict="graph-break", message="Dynamo does not trace this collective")
         if mode == EAGER or not whole or not error or first.verdict == "crash":
             return replace(first, partly_eager=program.partly_eager or not whole, broke_graph=not whole)
         if program.traceable and not error["from_tracing"]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import time
 import tokenize
 from dataclasses import replace
@@ -24,7 +23,7 @@ from harness._run.probe import (
     probe,
     relevant_variables,
 )
-from harness._settings import PROFILES, Options, Plan
+from harness._settings import PROFILES, Options, Plan, fresh_seed
 from harness._store.reader import StoredRun
 from harness._worker.wire import SECRET_VARIABLE
 
@@ -66,7 +65,7 @@ def make_plan(options: Options) -> Plan:
         transport=backend.transport,
         world_sizes=world_sizes,
         modes=_modes(options, backend),
-        seed=secrets.randbelow(10**9) if seed is None else seed,
+        seed=fresh_seed() if seed is None else seed,
         timeout=options.timeout or _TIMEOUT_SECONDS * backend.slowness,
         budget=options.budget or profile.budget,
         jobs=jobs,

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 from harness._draw.selection import Selector
 from harness._draw.strategy import Space, draw_programs
@@ -85,14 +86,18 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
     # Inductor's variants get a third of what plain Inductor gets.
     shares = {m: _SHARES[traced][_kind(m)] / (3 if m.startswith("inductor_") else 1) for m in modes}
     yield modes[0]  # however late the run is, no item passes without a case
-    while time.time() < allowance.deadline:
-        yield min(modes, key=lambda mode: bench.spent[traced, mode] / shares[mode])
+    for number in count(1):
+        if time.time() >= allowance.deadline:
+            return
+        # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
+        screening = number < _BATCH // 2 and EAGER in modes
+        yield EAGER if screening else min(modes, key=lambda mode: bench.spent[traced, mode] / shares[mode])
 
 
 def _batches(space: Space, seed: int) -> Iterator[list[Program]]:
     """Cases not drawn before. It ends when the space seems to be used up."""
     seen: set[str] = set()
-    for number in range(10**9):
+    for number in count():
         drawn = draw_programs(space, _BATCH, f"{seed} {space.op} {space.world_size} {number}")
         if not (fresh := [program for program in drawn if program.id not in seen]):
             return
