@@ -7,6 +7,7 @@ from harness._modes import uses_inductor
 
 _SOURCE = C10D + "ProcessGroupGloo.cpp"
 _TABLE = "https://docs.pytorch.org/docs/stable/distributed.html#backends"
+_COMPLEX_PROMISED = "op=dist.all_*|op=dist.scatter"
 
 ANY_BACKEND = (
     Capability(("reduce=premul_sum",), "PREMUL_SUM exists only on NCCL", None, _TABLE),
@@ -21,7 +22,7 @@ GLOO = (
     *ANY_BACKEND,
     Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE),
     Capability(
-        ("kind=complex", "op=funcol.*|op=dist.gather|op=nn.gather|op=nn.scatter"),
+        ("kind=complex", f"!{_COMPLEX_PROMISED}"),
         "Gloo takes complex tensors only where the function's documentation promises it",
         r"Invalid scalar type",
         _SOURCE,
