@@ -54,6 +54,7 @@ def test_the_exported_module_under_plain_torchrun(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_tensor_parallel_training_matches_one_process():
     done = torchrun(ROOT / "examples" / "tensor_parallel.py")
     assert done.returncode == 0, done.stderr[-3000:]

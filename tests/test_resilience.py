@@ -55,6 +55,7 @@ def start(tmp_path):
         running.driver.kill()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_workers_and_ends_cleanly_on_sigterm(start):
     running = start()
     family = psutil.Process(running.driver.pid).children(recursive=True)

@@ -79,7 +79,7 @@ def planted(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("dist.all_gather-eager-wrong", "rank 0: outs[0][0] is 11.0, expected 1.0"),
+        ("dist.all_gather-eager-wrong", "rank 0: out[0] is 11.0, expected 1.0"),
         ("dist.gather-eager-wrong", "must stay unchanged"),
         ("dist.scatter-eager-hang-dtype_float64", "no answer"),
         ("dist.reduce-eager-crash-reduce_min", "SIGABRT"),
@@ -107,6 +107,7 @@ def test_repro_carries_the_preload(planted):
     assert "expected tensor" in failed.stderr
 
 
+@pytest.mark.slow
 def test_pytest_with_xdist_gives_the_same_cases_and_findings(tmp_path):
     flags = "--strict --modes eager --world-sizes 2"
     keyword = "permute_tensor or dist.all_gather_into_tensor"

@@ -170,9 +170,10 @@ class Draft:
     def write(self, name: str, rank: int, value: torch.Tensor) -> None:
         target = self.scopes[rank][name]
         if overlaps(target):
-            if not torch.equal(value, value[:1].expand_as(value)):
+            once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
+            if not torch.equal(value, value[once].expand_as(value)):
                 raise Inapplicable("different values for one memory location")
-            target, value = target[:1], value[:1]
+            target, value = target[once], value[once]
         target.copy_(value)
 
 

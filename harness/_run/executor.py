@@ -75,6 +75,8 @@ class Executor:
         needs_graph = mode != EAGER and (whole or (program.breaks_graph and program.traceable))
         doubts: list[Judgement] = []
         for _ in range(_ATTEMPTS):
+            if program.path:
+                self.pool.refresh()  # a user's program may leave anything behind, DTensor's cached groups for one
             patience = self._timeout if doubts else min(self._timeout, _FIRST_PATIENCE * self._backend.slowness)
             try:
                 outcome = self.pool.run(request, program.world_size, patience)

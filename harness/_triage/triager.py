@@ -92,16 +92,19 @@ class Triager:
             if not matches(entry, failure):
                 continue
             assert program.case is not None
-            if not entry.trigger or failure.judgement.verdict not in ("wrong", "hang", "crash"):
-                return entry, failure
-            control = self._render(shrink.without_trigger(program.case, entry.trigger))
-            if control is None:
-                control = self._render(replace(shrink.without_trigger(program.case, entry.trigger), dtype="float64"))
-            if control is None:
+            # Symptoms that this entry lacks must outlive its trigger, as those of a second fault.
+            foreign = failure.judgement.symptoms - set(entry.symptoms) if entry.symptoms else set()
+            silent = failure.judgement.verdict in ("wrong", "hang", "crash")
+            control = self._render(shrink.without_trigger(program.case, entry.trigger)) if silent else None
+            if not entry.trigger or control is None:
+                if foreign:
+                    continue
                 return entry, failure
             if control.id == program.id:
                 continue
             judgement = self._executor.trial(control, failure.mode)
+            if not foreign <= judgement.symptoms:
+                continue
             if not judgement.is_fault:
                 return entry, failure
             other, rest = self._explain(Failure(control, failure.mode, judgement), entries)
@@ -194,7 +197,7 @@ def matches(entry: Entry, failure: Failure) -> bool:
         and (entry.covers_mode(failure.mode) or (judgement.partly_eager and entry.covers_mode(EAGER)))
         and entry.covers_calls(failure.program.traits)
         and (judgement.verdict in ("wrong", "hang", "accepted") or bool(re.search(entry.error, judgement.detail)))
-        and (not entry.symptoms or judgement.symptoms <= set(entry.symptoms))
+        and (not (entry.symptoms and judgement.symptoms) or not judgement.symptoms.isdisjoint(entry.symptoms))
     )
 
 

@@ -28,7 +28,6 @@ def inspect(self):
         patch("torch.backends.cuda.is_built", return_value=True),
         patch("torch.cuda.is_available", return_value=True),
         patch("torch.cuda.get_device_name", return_value="stand-in"),
-        patch("torch.cuda.nccl.version", return_value=(0, 0, 0)),
         patch("torch.distributed.is_nccl_available", return_value=True),
     ):
         return real_inspect(self)
@@ -55,6 +54,7 @@ def in_nccl_words(run):
 real_inspect = cuda.Cuda.inspect
 cuda.Cuda.inspect = inspect
 cuda.Cuda.device_type = "cpu"
+torch.cuda.nccl.version = lambda: (0, 0, 0)
 torch.cuda.device_count = lambda: 2
 torch.cuda.set_device = lambda index: record(f"set_device {index}")
 torch.cuda.synchronize = lambda: record("synchronize")
