@@ -36,9 +36,10 @@ class Site:
     """
 
     def __init__(self, draft: Draft, op: Collective, shape: Shape, choices: Choices, outside: bool) -> None:
-        self._draft, self._op, self._choices, self._outside = draft, op, choices, outside
+        self._draft: Draft = draft
+        self._op, self._choices, self._outside = op, choices, outside
         self.members = groups.choose_members(draft, choices, op.min_size)
-        self.size = len(self.members)
+        self.size: int = len(self.members)
         self.shape = shape
         self.dtype = draft.dtype
         names = [op.function, *(n for n in op.also if draft.grad != "inputs" or not n.startswith(_LEGACY))]
@@ -56,7 +57,7 @@ class Site:
     def dim(self) -> int:
         """Draw a dimension of the block, negative ones too."""
         count = len(self.shape)
-        return self.choose("dim", [*range(max(count, 1)), *range(-1, -count - 1, -1)], 0.6)
+        return int(self.choose("dim", [*range(max(count, 1)), *range(-1, -count - 1, -1)], 0.6))
 
     def scaled(self, dim: int = 0) -> Shape:
         """The shape of the group's blocks, concatenated along `dim`."""

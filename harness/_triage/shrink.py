@@ -73,7 +73,7 @@ def _removals(program: Program) -> list[Edit]:
     edits: list[Edit] = []
     if len(case.calls) > 1:
         keeps = [[at] for at in reversed(indices)] + [[i for i in indices if i != at] for at in indices]
-        edits += [lambda c, keep=keep: replace(c, calls=tuple(c.calls[at] for at in keep)) for keep in keeps]  # type: ignore[misc]
+        edits += [lambda c, keep=keep: replace(c, calls=tuple(c.calls[at] for at in keep)) for keep in keeps]
     edits += [
         lambda c: replace(c, options={}, world_size=2, dtype=PLAIN_DTYPE, seed=0),
         lambda c: replace(c, world_size=2),
@@ -82,7 +82,7 @@ def _removals(program: Program) -> list[Edit]:
         lambda c: replace(c, dtype=PLAIN_DTYPE),
     ]
     names = dict.fromkeys([*case.options, *(name for call in case.calls for name in call.options)])
-    edits += [lambda c, name=name: _without(c, name) for name in names]  # type: ignore[misc]
+    edits += [lambda c, name=name: _without(c, name) for name in names]
     if len(case.calls) > 1:
         edits += [_setter(at, {name: None}) for at in indices for name in case.calls[at].options]
     edits.append(lambda c: replace(c, seed=0))
