@@ -19,7 +19,7 @@ COMPILE_SECONDS = 600  # a compile that takes longer is a hang
 _JOIN_SECONDS = 120
 _GRACE_SECONDS = 0.5  # for the other ranks, once one has failed
 _BEAT_GAP = 0.7  # a rank counts as compiling for this long after it last said so
-_GROWTH_MEGABYTES = 350  # then a worker is replaced
+_GROWTH_MEGABYTES = 350  # then a worker is replaced; more on devices, whose compilers load after the fork
 _STARTS = 4
 
 
@@ -71,7 +71,9 @@ class Pool:
                 self._grouped = False
             megabytes = max(reply["megabytes"] for reply in replies)
             self._first_megabytes = self._first_megabytes or megabytes
-            if megabytes > self._first_megabytes + _GROWTH_MEGABYTES or any(r["unfinished_work"] for r in replies):
+            if megabytes > self._first_megabytes + _GROWTH_MEGABYTES * self._backend.slowness or any(
+                r["unfinished_work"] for r in replies
+            ):
                 self._stop_workers(outcome)
             return outcome
         except Lost:

@@ -1,5 +1,6 @@
 """A forked worker: joins groups and runs programs until the driver hangs up."""
 
+import contextlib
 import faulthandler
 import hashlib
 import os
@@ -129,7 +130,9 @@ class _Rank:
             stuck = 0 if compiling else stuck + 1
             stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
             del frame
-            note = stack and stack + self._backend.diagnostics()
+            note = stack
+            with contextlib.suppress(Exception):  # without this thread, every compile would look like a hang
+                note += stack and self._backend.diagnostics()
             with self._sending:
                 if self._busy and (compiling or note):
                     wire.send(self._driver, "compiling" if compiling else "stack", note)
