@@ -44,7 +44,9 @@ def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: fl
         kind = _kind(mode)
         weights = [1.0 if each else {"eager": 0.6, "traced": 0.15, "inductor": 0.04}[kind] for each in traced]
         unit = pace * _QUICK_TOTAL[kind] / sum(weights) / sum(_kind(other) == kind for other in modes)
-        counts[mode] = min(_QUICK_MOST[kind], round(unit * sum(weights[: at + 1])) - round(unit * sum(weights[:at])))
+        counts[mode] = min(
+            round(pace * _QUICK_MOST[kind]), round(unit * sum(weights[: at + 1])) - round(unit * sum(weights[:at]))
+        )
     return counts
 
 
