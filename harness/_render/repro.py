@@ -83,7 +83,9 @@ def repro_script(
         helpers = _helpers(text + main)
         parts = [_imports(helpers + text + main), helpers, text, main]
     header = f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
-    return header + "\n".join(parts)
+    script = header + "\n".join(parts)
+    # PyTorch's maintainers ask for under 100 lines. A user's text may hold blank lines that matter.
+    return script if program.path or script.count("\n") < 100 else re.sub(r"\n{2,}", "\n", script)
 
 
 def _imports(source: str) -> str:
