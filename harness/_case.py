@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 PLAIN_DTYPE = "float32"
 MAX_WORLD_SIZE = 64
 MAX_ELEMENTS = 1 << 24
+# A case option: the function is first called with these shapes, written as in "2x3,4".
+COMPILED_FOR = "compiled_for"
 _NO_UNKNOWN_KEYS = {"extra": "forbid"}  # for witnesses in known.toml
 
 
@@ -55,6 +57,14 @@ class Case:
 
     def with_call(self, index: int, call: Call) -> Case:
         return replace(self, calls=(*self.calls[:index], call, *self.calls[index + 1 :]))
+
+
+def format_shapes(case: Case) -> str:
+    return ",".join("x".join(map(str, call.shape)) or "-" for call in case.calls)
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    return [() if shape == "-" else tuple(map(int, shape.split("x"))) for shape in text.split(",")]
 
 
 def case_id(op: str, spec: Mapping[str, Any]) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from harness._case import Option
+from harness._case import COMPILED_FOR, Option
 
 
 def option_trait(name: str, value: Option) -> str:
     """Numbers count by sign only, so that `dim=-1` and `dim=-2` are one trait."""
+    if name == COMPILED_FOR:
+        return f"{name}=another"
     if isinstance(value, int):
         return f"{name}={'negative' if value < 0 else 'positive'}"
     return f"{name}={value}"

@@ -109,7 +109,9 @@ def test_xla_replicas_show_the_founding_bug_and_its_fix(tmp_path):
     stock = conform("run", *flags, "--world-sizes", "4", "-k", "form_stack", out=tmp_path / "stock")
     assert "XLA on CPU" in stock.out
     assert "expand a dimension" in stock.findings[STACKED]["message"]
-    failed = run_script(stock.folder / stock.findings[STACKED]["repro"], XLA_PYTHON, worker_environment("xla"))
+    failed = run_script(
+        stock.folder / stock.findings[STACKED]["repro"], XLA_PYTHON, worker_environment(XLA_PYTHON, "xla")
+    )
     assert failed.returncode != 0
     assert "expand a dimension" in failed.stderr
     fixed = conform("replay", stock.folder, STACKED, *flags, "--fix", out=tmp_path / "fixed")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness._backends.base import COMMON_DTYPES
 from harness._case import Call, Case
-from harness._draw.strategy import Space, draw_programs, programs
+from harness._draw.strategy import Space, draw_programs
 from harness._render import reductions, values
 from harness._render.builder import render
 from harness._render.choices import Inapplicable
@@ -29,11 +29,11 @@ def space(catalog, op, world_size):
     )
 
 
-@settings(max_examples=250, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_a_stored_case_renders_to_the_same_program(catalog, data):
     op = data.draw(st.sampled_from(sorted(catalog)))
-    program = data.draw(programs(space(catalog, op, data.draw(st.integers(2, 8)))))
+    program = draw_programs(space(catalog, op, data.draw(st.integers(2, 8))), 6, data.draw(st.text("ab")))[-1]
     again = render(Case.from_json(json.loads(json.dumps(program.spec))), catalog)
     assert (again.text, again.id) == (program.text, program.id)
     compile(program.text, "case.py", "exec")

@@ -23,12 +23,16 @@ class Unusable(Exception):
 
 @dataclass(frozen=True)
 class Capability:
-    """Calls with all of `traits` may raise an error that `pattern` finds. With no pattern they are not run."""
+    """Calls with all of `traits` may raise an error that `pattern` finds. With no pattern they are not run.
+
+    `always` says that no such call gets through, so a compile is better spent on another.
+    """
 
     traits: tuple[str, ...]
     reason: str
     pattern: str | None
     source: str
+    always: bool = False
 
 
 def warm_compiler(backend: str) -> None:
@@ -58,6 +62,7 @@ class Backend:
     slowness = 1.0  # scales deadlines
     pace = 1.0  # scales the number of cases in a run without a budget
     can_regroup = True
+    reuses_graphs = True  # other data and sizes through a compiled graph are cheap
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
     def __init__(self, transport: str | None) -> None:
@@ -76,6 +81,9 @@ class Backend:
         """Why a call with these traits must not even be tried, if so."""
         blocked = (c for c in self.capabilities() if c.pattern is None and all_hold(c.traits, traits))
         return next((capability.reason for capability in blocked), "")
+
+    def surely_refuses(self, traits: Collection[str]) -> bool:
+        return any(capability.always and all_hold(capability.traits, traits) for capability in self.capabilities())
 
     def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
         return sorted(set(asked or profile))

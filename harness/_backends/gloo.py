@@ -20,7 +20,7 @@ ANY_BACKEND = (
 )
 GLOO = (
     *ANY_BACKEND,
-    Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE),
+    Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE, always=True),
     Capability(
         ("kind=complex", f"!{_COMPLEX_PROMISED}"),
         "Gloo takes complex tensors only where the function's documentation promises it",

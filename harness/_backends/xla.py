@@ -72,6 +72,7 @@ class _Xla(Backend):
     dtypes = ("float32", "int32", "bfloat16", "int64", "bool", "uint8", "float16", "complex64")
     pace = 0.25
     slowness = 6.0  # XLA compiles when a result is read, out of the heartbeat's sight
+    reuses_graphs = False
     can_regroup = False  # and a failed program leaves lazy tensors that would join the next graph
 
     def inspect(self) -> dict[str, Any]:

@@ -3,11 +3,11 @@
 import contextlib
 import io
 import os
-import signal
 import sys
 from pathlib import Path
 
 from harness._errors import ConformError
+from harness._interrupt import catch_signals, ignore_signals
 from harness._session import lifecycle
 from harness._session.plan import make_plan
 from harness._session.terminal import Terminal
@@ -16,7 +16,7 @@ from harness._settings import Options, Plan
 
 def run(options: Options) -> int:
     plan = make_plan(options)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    catch_signals()
 
     import pytest
 
@@ -48,7 +48,7 @@ def run(options: Options) -> int:
             pytest.main([*arguments, *parallel], plugins=[workload, controller])
     except KeyboardInterrupt:
         controller.interrupted()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the report is moments away
+    ignore_signals()  # the report is moments away
     try:
         stored = controller.finish()
     finally:

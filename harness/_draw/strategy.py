@@ -1,29 +1,25 @@
 """Draws cases with Hypothesis. Nothing here knows an operation or a fault by name."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TypeVar
+from itertools import count, islice
 
 import hypothesis
 from hypothesis import strategies as st
 
-from harness._case import Call, Case, Option, Shape
+from harness._case import Call, Case, Option
 from harness._draw.catalog import Collective
+from harness._draw.dice import Dice, Tried
+from harness._draw.shapes import draw_shape
 from harness._render.builder import render
 from harness._render.choices import Inapplicable, Picker
 from harness._render.program import Program
 from harness._traits import option_trait
 
-T = TypeVar("T")
-
 # Past ten examples Hypothesis mostly mutates earlier ones, and nearly half come out as duplicates.
 _BATCH = 10
-
-_SIZES = (2, 2, 2, 2, 3, 3, 3, 4, 5, 1, 1, 1)
-_PAST_VECTOR_WIDTHS = (17, 33, 67, 131)
-_PAST_CHUNK_SIZES = (70_001, 300_007, 700_001)
+_MOST_BARREN_BATCHES = 5
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,14 @@ class Space:
     runnable: Callable[[str], bool]  # whether the backend can run a trait at all
 
 
-def draw_programs(space: Space, count: int, seed: str) -> list[Program]:
-    """Up to `count` distinct programs; always the same for one seed."""
-    drawn: dict[str, Program] = {}
+def draw_programs(space: Space, number: int, seed: str) -> list[Program]:
+    return list(islice(stream(space, seed), number))
+
+
+def stream(space: Space, seed: str) -> Iterator[Program]:
+    """Distinct programs, always the same for one seed. It ends when the space seems to be used up."""
+    tried, seen, barren = Tried(), set[str](), 0
+    batch: list[tuple[Program, Dice]] = []
 
     @hypothesis.settings(
         max_examples=_BATCH,
@@ -51,24 +52,59 @@ def draw_programs(space: Space, count: int, seed: str) -> list[Program]:
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(programs(space))
-    def collect(program: Program) -> None:
-        drawn.setdefault(program.id, program)
+    @hypothesis.given(_programs(space, tried))
+    def collect(drawn: tuple[Program, Dice]) -> None:
+        batch.append(drawn)
 
-    for batch in range(count):
-        digest = hashlib.sha256(f"{seed} {batch}".encode()).digest()
+    for number in count():
+        digest = hashlib.sha256(f"{seed} {number}".encode()).digest()
         hypothesis.seed(int.from_bytes(digest[:8], "big"))(collect)()
-        if len(drawn) >= count:
-            break
-    return list(drawn.values())[:count]
+        barren += 1
+        while batch:
+            program, dice = batch.pop(0)
+            if program.id not in seen:
+                seen.add(program.id)
+                tried.update(dice.made)  # between batches only: within one, Hypothesis wants draws to repeat
+                barren = 0
+                yield program
+        if barren == _MOST_BARREN_BATCHES:
+            return
 
 
 @st.composite
-def programs(draw: st.DrawFn, space: Space) -> Program:
-    dice = _Dice(draw)
+def _programs(draw: st.DrawFn, space: Space, tried: Tried) -> tuple[Program, Dice]:
+    dice = Dice(draw, tried)
     # Swarm testing: sparse cases get past loud faults, and dense ones find interactions.
     density = dice.one_of((0.4, 0.7, 1.0, 1.0, 1.4))
-    calls = [Call(space.op, _shape(dice))]
+    calls, twins = _calls(dice, space)
+    dtype = dice.maybe("dtype", space.dtypes, 0.7) or space.dtypes[0]
+    picked: dict[tuple[int | None, str], Option] = {}
+
+    def picker(index: int | None) -> Picker:
+        def pick(name: str, alternatives: Sequence[Option], chance: float) -> Option:
+            others = [value for value in alternatives[1:] if space.runnable(option_trait(name, value))]
+            value = picked.get((index - 1, name)) if index in twins and index else None
+            if value is None or not dice.chance(0.92):
+                own = index in (None, len(calls) - 1)
+                value = dice.maybe(name, others, chance * density) if own else _at_random(others, chance * density)
+            picked[index, name] = alternatives[0] if value is None else value
+            return picked[index, name]
+
+        return pick
+
+    def _at_random(others: Sequence[Option], chance: float) -> Option | None:
+        return dice.one_of(others) if others and dice.chance(chance) else None
+
+    case = Case(tuple(calls), space.world_size, dtype, seed=dice.one_of(range(50)))
+    try:
+        return render(case, space.catalog, picker), dice
+    except Inapplicable:
+        hypothesis.reject()
+
+
+def _calls(dice: Dice, space: Space) -> tuple[list[Call], set[int]]:
+    """The calls, and the indices of those that repeat the one before."""
+    calls = [Call(space.op, draw_shape(dice, space.world_size))]
     twins = set()
     if space.companions and dice.chance(0.35):
         for _ in range(dice.one_of((1, 1, 1, 2, 3))):
@@ -77,59 +113,6 @@ def programs(draw: st.DrawFn, space: Space) -> Program:
                 twins.add(len(calls))
                 calls.insert(0, calls[0])
             else:
-                shape = calls[0].shape if dice.chance(0.7) else _shape(dice)
+                shape = calls[0].shape if dice.chance(0.7) else draw_shape(dice, space.world_size)
                 calls.insert(0, Call(dice.one_of(space.companions), shape))
-    twins = {len(calls) - position for position in twins}
-    dtype = dice.one_of(space.dtypes) if dice.chance(0.65) else space.dtypes[0]
-    picked: dict[tuple[int | None, str], Option] = {}
-
-    def picker(index: int | None) -> Picker:
-        def pick(name: str, alternatives: Sequence[Option], chance: float) -> Option:
-            others = [value for value in alternatives[1:] if space.runnable(option_trait(name, value))]
-            twin = picked.get((index - 1, name)) if index in twins and index else None
-            if twin is not None and dice.chance(0.92):
-                value = twin
-            else:
-                value = dice.one_of(others) if others and dice.chance(chance * density) else alternatives[0]
-            picked[index, name] = value
-            return value
-
-        return pick
-
-    case = Case(tuple(calls), space.world_size, dtype, seed=dice.one_of(range(50)))
-    try:
-        return render(case, space.catalog, picker)
-    except Inapplicable:
-        hypothesis.reject()
-
-
-class _Dice:
-    """Every draw is an index below 100: Hypothesis mixes larger constants from loaded modules into its
-    integers, which would make a seed's cases depend on what else is imported."""
-
-    def __init__(self, draw: st.DrawFn) -> None:
-        self._draw = draw
-
-    def one_of(self, items: Sequence[T]) -> T:
-        return items[self._draw(_index(len(items)))]
-
-    def chance(self, probability: float) -> bool:
-        return self._draw(_index(50)) >= 50 * (1 - min(probability, 0.95))
-
-
-@cache
-def _index(count: int) -> st.SearchStrategy[int]:
-    return st.sampled_from(range(count))
-
-
-def _shape(dice: _Dice) -> Shape:
-    sizes = [dice.one_of(_SIZES) for _ in range(dice.one_of((1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4, 4, 4, 0)))]
-    if len(sizes) == 4:
-        sizes = [min(size, 3) for size in sizes]
-    if sizes and dice.chance(0.22):
-        at = dice.one_of(range(len(sizes)))
-        sizes[at] = dice.one_of((0, 0, 0, *_PAST_VECTOR_WIDTHS))
-        if len(sizes) <= 2 and dice.chance(0.12):
-            sizes = [min(size, 2) for size in sizes]
-            sizes[at] = dice.one_of(_PAST_CHUNK_SIZES)
-    return tuple(sizes)
+    return calls, {len(calls) - position for position in twins}

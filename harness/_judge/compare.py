@@ -56,6 +56,12 @@ def compare(
     return found + [Mismatch(rank, call, name, "result", f"{name} should not exist") for name in surplus]
 
 
+def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """The usual case, and far cheaper than comparing values."""
+    flat = [tensor.resolve_conj().contiguous().view(-1) for tensor in (first, second)]
+    return not first.numel() or torch.equal(*(each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat))
+
+
 def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tuple[str, int] | None:
     wanted = expected.value
     if seen is None:
@@ -74,6 +80,8 @@ def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tup
         return f"{name} has shape {tuple(actual.shape)}, expected {tuple(wanted.shape)}", 0
     if actual.dtype != wanted.dtype:
         return f"{name} has dtype {actual.dtype}, expected {wanted.dtype}", 0
+    if _same_bytes(actual, wanted):
+        return None
     wrong = wrong_elements(actual, expected)
     if not wrong.any():
         return None

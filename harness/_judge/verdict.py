@@ -9,12 +9,11 @@ from harness._judge.compare import Mismatch, compare
 from harness._modes import Verdict
 from harness._render.program import Program, Refusal, Role
 from harness._run.outcome import Outcome
-from harness._worker.wire import Raised, Reply
+from harness._worker.wire import PEER_GONE, Raised, Reply
 
-# What a rank sees when its peer has gone: a symptom, never the cause.
-PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 _MACHINE_TROUBLE = re.compile(
     r"No space left|[Oo]ut of memory|MemoryError|Too many open files|Cannot allocate|Autograd-and-Fork"
+    r"|No such file or directory: .*/compile/[0-9a-f]{16}/"  # another run pruned the cache under this one
 )
 _ABSURD_ALLOCATION = re.compile(r"tried to allocate \d{11,} bytes")  # no case needs 10 GB
 _FAULTS = ("wrong", "error", "accepted", "hang", "crash")

@@ -6,7 +6,7 @@ from math import prod
 
 import torch
 
-from harness._case import MAX_ELEMENTS, Call, Case, Shape
+from harness._case import COMPILED_FOR, MAX_ELEMENTS, Call, Case, Shape, parse_shapes
 from harness._draw.catalog import Collective
 from harness._render import steps
 from harness._render.choices import Choices, Inapplicable, Picker
@@ -14,12 +14,13 @@ from harness._render.draft import Draft, Variable, shares_storage
 from harness._render.observation import Observation, observe
 from harness._render.program import Program, Refusal
 from harness._render.site import Site
-from harness._render.source import program_text
+from harness._render.source import compiled_function, program_text
 from harness._render.values import kind
 from harness._traits import option_trait
 
 LARGE = 4096  # elements in one block
 
+_REUSE_CHANCE = {"static": 0.12, "dynamic": 0.4, "automatic": 0.9}  # automatic shapes start at a second call
 _STRIDE_TRAITS = {"strided", "gaps", "mixed_strides"}
 _LAYOUT_REFUSAL = Refusal(
     "this memory layout is refused",
@@ -40,10 +41,10 @@ def render(
         raise Inapplicable("too few ranks, or too many elements")
     shared = Choices(case.options, picker(None) if picker else None)
     own = [Choices(call.options, picker(at) if picker else None) for at, call in enumerate(case.calls)]
-    dynamic = shared.choose("dynamic", ("static", "dynamic", "automatic"), 0.25)
+    dynamic = shared.choose("dynamic", ("static", "dynamic", "automatic"), 0.3)
     resizable = any(size > 1 for call in case.calls for size in call.shape)
-    reuse = shared.choose("reuse", ["once", "values", *(["sizes"] * resizable)], 0.15 if dynamic == "static" else 0.9)
-    late = case.world_size > 1 and shared.flag("late", 0.06)
+    reuse = shared.choose("reuse", ["once", "values", *(["sizes"] * resizable)], _REUSE_CHANCE[dynamic])
+    late = case.world_size > 1 and shared.flag("late", 0.04)
 
     # A late rank shows only on a second call, when no rank is compiling any more.
     rounds = 3 if reuse != "once" else 2 if late else 1
@@ -51,15 +52,21 @@ def render(
     draft = first.draft
     calls = tuple(Call(c.op, c.shape, dict(sorted(o.taken.items()))) for c, o in zip(case.calls, own, strict=True))
     observations = [first]
-    for at in range(1, 1 if draft.must_reject else rounds):
-        grown = tuple(replace(c, shape=_grow(c.shape, at)) if reuse == "sizes" else c for c in calls)
+    more = {at: [_grow(c.shape, at if reuse == "sizes" else 0) for c in calls] for at in range(1, rounds)}
+    if earlier := str(case.options.get(COMPILED_FOR, "")):  # never drawn; see Bench.check
+        shared.choose(COMPILED_FOR, ["", earlier])
+        more[rounds] = parse_shapes(earlier)
+    for at, shapes in more.items() if not draft.must_reject else ():
+        if len(shapes) != len(calls):
+            raise Inapplicable("the earlier call was of another program")
+        resized = tuple(replace(call, shape=shape) for call, shape in zip(calls, shapes, strict=True))
         replayed = [Choices(call.options) for call in calls]
-        later, later_traits = _render_round(replace(case, calls=grown), ops, shared, replayed, at, late)
+        later, later_traits = _render_round(replace(case, calls=resized), ops, shared, replayed, at, late)
         if (later.draft.body, later.lines) != (draft.body, first.lines):
             raise Inapplicable("the later call would need another program")
         draft.traits |= later.draft.traits
         traits = [a | b for a, b in zip(traits, later_traits, strict=True)]
-        observations.append(later)
+        observations.insert(0 if at == rounds else at, later)
 
     active = {rank for line in draft.body for rank in line.ranks}
     mixed = len(active) > 1 and shared.flag("odd_eager", 0.06)
@@ -77,6 +84,7 @@ def render(
         case=case,
         traits=[frozenset({*common, *found, *call_traits(call)}) for found, call in zip(traits, calls, strict=True)],
         offered=[choices.offered for choices in (*own, shared)],
+        graph=compiled_function(first),
         dynamic=dynamic,
         must_reject=draft.must_reject,
         refusals=tuple(dict.fromkeys(draft.refusals)),

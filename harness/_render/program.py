@@ -40,6 +40,7 @@ class Program:
     case: Case | None = None  # None for a user's own program
     traits: Sequence[frozenset[str]] = ()  # by collective; each includes `op=NAME` and the case's traits
     offered: Sequence[Mapping[str, Sequence[Option]]] = ()  # by collective, then the case's own
+    graph: str = ""  # the source of `program` alone
     dynamic: str = "static"
     must_reject: str = ""
     refusals: tuple[Refusal, ...] = ()

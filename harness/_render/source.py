@@ -12,18 +12,13 @@ def program_text(observations: Sequence[Observation]) -> str:
     first = observations[0]
     draft = first.draft
     setup = [line for each in observations for line in (*each.draft.setup, f"yield [{', '.join(draft.arguments)}]")]
-    body = _guarded(draft.body, draft.everyone, defined=first.parameters)
-    if "rank" in first.body_names or any(line.ranks != draft.everyone for line in draft.body):
-        body.insert(0, "rank = dist.get_rank()")
-    returned = returned_names(draft)
-    body += [f"return [{', '.join(returned)}]"] if returned else []
     observe = [*_guarded(draft.outside, draft.everyone, defined=draft.arguments), *first.lines]
     if "in_flight" in draft.traits:
         observe = ["with funcol.allow_inflight_collective_as_graph_input_ctx():", *_indent(observe)]
     return "\n".join(
         [
             _function("each_call", ["rank", "device"], setup),
-            _function("program", first.parameters, body),
+            compiled_function(first),
             _function(
                 "observe",
                 ["program", "rank", "device", *draft.arguments],
@@ -31,6 +26,16 @@ def program_text(observations: Sequence[Observation]) -> str:
             ),
         ]
     )
+
+
+def compiled_function(observation: Observation) -> str:
+    draft = observation.draft
+    body = _guarded(draft.body, draft.everyone, defined=observation.parameters)
+    if "rank" in observation.body_names or any(line.ranks != draft.everyone for line in draft.body):
+        body.insert(0, "rank = dist.get_rank()")
+    returned = returned_names(draft)
+    body += [f"return [{', '.join(returned)}]"] if returned else []
+    return _function("program", observation.parameters, body)
 
 
 def _guarded(lines: Sequence[Line], everyone: Ranks, defined: Sequence[str]) -> list[str]:

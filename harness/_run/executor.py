@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from harness._backends.base import Backend
-from harness._judge.verdict import PEER_GONE, Judgement, first_error, headline, judge, judge_error
+from harness._judge.verdict import Judgement, first_error, headline, judge, judge_error
 from harness._modes import EAGER, compile_arguments, runs_needed
 from harness._render.program import Program, Refusal
 from harness._run.pool import Pool
 from harness._run.torchrun import Lost
 from harness._traits import all_hold
-from harness._worker.wire import Request
+from harness._worker.wire import PEER_GONE, Request
 
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
 _ATTEMPTS = 5
@@ -37,12 +37,15 @@ class Executor:
             return f"it needs {program.world_size} ranks"
         return next(filter(None, map(self._backend.cannot_run, program.traits)), "")
 
-    def trial(self, program: Program, mode: str, *, confirm: bool = True) -> Judgement:
-        """Without `confirm`, a first hang or crash stands: for searches whose end result is confirmed."""
+    def trial(self, program: Program, mode: str, *, confirm: bool = True, reuse: bool = False) -> Judgement:
+        """Without `confirm`, a first hang or crash stands: for searches whose end result is confirmed.
+
+        With `reuse`, the function compiled for the last program serves again if its source is the same.
+        """
         if reason := self.cannot_run(program):
             return Judgement("unsupported", reason)
         whole = not program.breaks_graph
-        first = self._settled(program, mode, whole, confirm)
+        first = self._settled(program, mode, whole, confirm, reuse)
         error = first_error(first.outcome)
         if mode != EAGER and not (whole or program.traceable or program.must_reject) and first.verdict == "pass":
             return replace(first, verdict="graph-break", message="Dynamo does not trace this collective")
@@ -50,7 +53,7 @@ class Executor:
             return replace(first, partly_eager=program.partly_eager or not whole, broke_graph=not whole)
         if program.traceable and not error["from_tracing"]:
             return replace(first, partly_eager=program.partly_eager)
-        second = self._settled(program, mode, False, confirm)
+        second = self._settled(program, mode, False, confirm, False)
         if second.verdict == "pass" and not program.must_reject:
             claimed = program.traceable and first.verdict != "unsupported"
             detail = f"{error['type']}: {error['message']}"
@@ -62,7 +65,7 @@ class Executor:
             return judge_error(program, error, self.refusals(program), first.outcome)
         return replace(second, partly_eager=True, broke_graph=True)
 
-    def _settled(self, program: Program, mode: str, whole: bool, confirm: bool) -> Judgement:
+    def _settled(self, program: Program, mode: str, whole: bool, confirm: bool, reuse: bool) -> Judgement:
         """A hang, a death or a lost peer counts only if it happens again on fresh workers."""
         request = Request(
             text=program.text,
@@ -71,6 +74,8 @@ class Executor:
             requires=program.requires,
             eager_ranks=sorted(program.eager_ranks),
             runs=runs_needed(mode),
+            graph=program.graph,
+            reuse=reuse,
         )
         needs_graph = mode != EAGER and (whole or (program.breaks_graph and program.traceable))
         doubts: list[Judgement] = []

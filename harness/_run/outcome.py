@@ -13,3 +13,7 @@ class Outcome:
     stuck: list[int] = field(default_factory=list)
     logs: dict[int, str] = field(default_factory=dict)
     waited: float = 0.0
+
+    @property
+    def compiled_anew(self) -> bool:
+        return any(reply["compiles"] for reply in self.replies.values())

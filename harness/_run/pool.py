@@ -10,6 +10,7 @@ from typing import Any
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
+from harness._interrupt import stop_if_interrupted
 from harness._run.outcome import Outcome
 from harness._run.torchrun import Lost, Torchrun
 from harness._settings import Plan
@@ -18,6 +19,7 @@ from harness._worker import wire
 COMPILE_SECONDS = 600  # a compile that takes longer is a hang
 _JOIN_SECONDS = 120
 _GRACE_SECONDS = 0.5  # for the other ranks, once one has failed
+_EAGER_GRACE_SECONDS = 0.1  # the same, when that rank's error is the cause and no rank can be compiling
 _BEAT_GAP = 0.7  # a rank counts as compiling for this long after it last said so
 _GROWTH_MEGABYTES = 350  # then a worker is replaced; more on devices, whose compilers load after the fork
 _STARTS = 4
@@ -188,6 +190,7 @@ class Pool:
         started = time.monotonic()
         deadline, slack = started + patience, patience
         while pending:
+            stop_if_interrupted()
             ready = wait(
                 list(pending),
                 max(0.0, min(deadline, started + COMPILE_SECONDS + patience) - time.monotonic()),
@@ -209,7 +212,7 @@ class Pool:
                     outcome.logs.pop(rank, None)
                     (outcome.deaths if heard == "death" else outcome.replies)[rank] = content
                     if heard == "death" or (kind == "run" and content["error"]):
-                        slack = _GRACE_SECONDS * self._backend.slowness
+                        slack = _grace(body, content) * self._backend.slowness
                         deadline = min(deadline, time.monotonic() + slack)
             if time.monotonic() > started + COMPILE_SECONDS + patience:
                 break
@@ -234,3 +237,9 @@ class Pool:
             connection.close()
         self._workers = {}
         self._grouped = False
+
+
+def _grace(request: wire.Request, reply: wire.Reply | None) -> float:
+    error = reply and reply["error"]
+    settled = error and not request["compile"] and not wire.PEER_GONE.search(error["message"])
+    return _EAGER_GRACE_SECONDS if settled else _GRACE_SECONDS

@@ -37,10 +37,12 @@ def find_interpreter(name: str) -> str:
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
 
 
-def worker_environment(device: str) -> dict[str, str]:
+def worker_environment(python: str, device: str) -> dict[str, str]:
     """The user's variables, less those of an enclosing torchrun or pytest."""
     inherited = ("TORCHELASTIC_", "PYTEST_", "PET_", "PYTHON_EXEC")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    if Path(python).is_relative_to(cache_root()):
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # uv installs none, and torch loads five times slower without
     if device in ("xla", "tpu"):
         # torch-xla links against libpython, which the loader misses in pyenv's and uv's builds.
         paths = [variables.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
@@ -57,7 +59,7 @@ def probe(python: str, device: str, transport: str | None, preload: tuple[str, s
             capture_output=True,
             text=True,
             errors="replace",
-            env=worker_environment(device),
+            env=worker_environment(python, device),
             timeout=300,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -45,7 +45,7 @@ class Torchrun:
         except ConformError:
             shutil.rmtree(self.private)
             raise
-        variables = worker_environment(plan.device) | {wire.SECRET_VARIABLE: secret}
+        variables = worker_environment(plan.python, plan.device) | {wire.SECRET_VARIABLE: secret}
         own = backend.environment(slot, plan.jobs, plan.environment["devices"])
         build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path"))
         self._setup = wire.Setup(

@@ -1,16 +1,21 @@
 """Everything that one pytest process needs to check a program and record the result."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness._backends import make_backend
+from harness._case import COMPILED_FOR, format_shapes
 from harness._draw.catalog import Collective
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
+from harness._render.builder import render
+from harness._render.choices import Inapplicable
 from harness._render.program import Program
 from harness._run.executor import Executor
 from harness._run.pool import Pool
@@ -20,6 +25,8 @@ from harness._store.records import Finding, Note, Result
 from harness._triage.dossier import Dossiers
 from harness._triage.known import Entry
 from harness._triage.triager import Diagnosis, Failure, Triager
+
+_BLAME_SHARE = 0.04  # of the budget
 
 
 class Bench:
@@ -41,6 +48,7 @@ class Bench:
         self.hit: set[str] = set()  # the findings that the current item ran into
         self.applied_fixes: list[str] = []
         self.entries = entries
+        self._blame_seconds = 0.0
         self._described: set[str] = set()
         self._sizes_joined: set[int] = set()
 
@@ -63,7 +71,8 @@ class Bench:
     def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
         """A known fault of these verdicts that the program's traits predict."""
         modes = {mode, EAGER} if program.partly_eager or program.breaks_graph or not program.traceable else {mode}
-        for entry in self.triager.known:
+        # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
+        for entry in (*self.triager.known, *(self.triager.learned if self.plan.budget else ())):
             if (
                 set(verdicts) & set(entry.verdicts)
                 and any(map(entry.covers_mode, modes))
@@ -72,15 +81,40 @@ class Bench:
                 return entry
         return None
 
-    def check(self, program: Program, mode: str, *, tries: int = 1, always: bool = False) -> Judgement | None:
-        """Run, judge, triage and record. A known hang or crash is left to its witness, unless `always`."""
+    def check(
+        self, program: Program, mode: str, *, tries: int = 1, always: bool = False, after: Program | None = None
+    ) -> Judgement | None:
+        """Run, judge, triage and record. A known hang or crash is left to its witness, unless `always`.
+
+        `after` is the program that has just run, whose compiled function this one is to share.
+        """
         if not always and (entry := self.expected_fault(program, mode, ("hang", "crash"))):
             self._record(writer.SKIPPED, program, mode, Judgement(entry.verdicts[0]), 0.0, entry.id)
             return None
         started = time.monotonic()
-        judgement = self.triager.repeat(program, mode, tries)
+        if after is None:
+            judgement = self.triager.repeat(program, mode, tries)
+        elif (judgement := self.executor.trial(program, mode, reuse=True)).is_fault:
+            program, judgement = self._standalone(program, mode, judgement, after)
+        elif not judgement.outcome.compiled_anew:
+            assert program.case and after.case
+            reused = "data" if format_shapes(program.case) == format_shapes(after.case) else "shapes"
+            self._record(writer.RESULTS, program, mode, judgement, time.monotonic() - started, None, reused)
+            return judgement
         self.settle(program, mode, judgement, time.monotonic() - started)
         return judgement
+
+    def _standalone(self, program: Program, mode: str, seen: Judgement, after: Program) -> tuple[Program, Judgement]:
+        """A case that fails without help from the one before it: the same one, or that with its first call."""
+        assert program.case and after.case
+        candidates = [program]
+        with contextlib.suppress(Inapplicable):
+            options = {**program.case.options, COMPILED_FOR: format_shapes(after.case)}
+            candidates.append(render(replace(program.case, options=options), self.catalog))
+        for candidate in candidates:
+            if (judgement := self.executor.trial(candidate, mode)).is_fault:
+                return candidate, judgement
+        return program, seen
 
     def settle(self, program: Program, mode: str, judgement: Judgement, seconds: float) -> None:
         finding = None
@@ -108,6 +142,7 @@ class Bench:
         judgement: Judgement,
         seconds: float,
         finding: str | None,
+        reused: str = "",
     ) -> None:
         result = Result(
             case=program.id,
@@ -121,12 +156,17 @@ class Bench:
             finding=finding,
             message=judgement.message,
             calls=len(program.expected[0]),
+            reused=reused,
             spec=program.spec,
         )
         writer.append(Path(self.plan.folder), journal, result)
 
     def _new(self, diagnosis: Diagnosis) -> None:
-        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time())
+        started = time.monotonic()
+        # A run with scores of findings would spend its budget on layers above the first that fails.
+        thorough = self.plan.budget is None or self._blame_seconds < _BLAME_SHARE * self.plan.budget
+        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time(), thorough=thorough)
+        self._blame_seconds += time.monotonic() - started
         self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
         self.publish(finding)
         failure = diagnosis.failure

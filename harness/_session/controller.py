@@ -6,9 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 
 from harness._errors import ConformError
+from harness._interrupt import stop_if_interrupted
 from harness._session import lifecycle
 from harness._session.terminal import Terminal
 from harness._settings import Plan
@@ -26,6 +28,7 @@ class Controller:
         self._status: Status = "complete"
         self._selected: int | None = None
         self._finished = 0
+        self._xdist_workers: list[psutil.Process] = []
         self._session: pytest.Session | None = None
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -34,6 +37,12 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["conform_plan"] = json.dumps(asdict(self.plan))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodeready(self, node: Any) -> None:
+        with contextlib.suppress(KeyError, psutil.Error):
+            if node.gateway.spec.popen:
+                self._xdist_workers.append(psutil.Process(node.gateway._rinfo().pid))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
@@ -50,6 +59,7 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when not in ("call", "???"):  # xdist marks the item of a dead worker with ???
             return
+        stop_if_interrupted()
         self._finished += 1
         properties = dict(report.user_properties)
         if report.when != "call":
@@ -65,6 +75,10 @@ class Controller:
 
     def pytest_keyboard_interrupt(self) -> None:
         self.interrupted()
+        # xdist would wait for its workers to finish their items. Each takes its torchrun with it.
+        for process in self._xdist_workers:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def interrupted(self) -> None:
         self._status = "interrupted" if self._status == "complete" else self._status

@@ -1,5 +1,6 @@
 """Collection: each task is a pytest item, and running it is running the task."""
 
+import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 from harness._draw.catalog import load_catalog
 from harness._errors import ConformError
+from harness._session.actions import TaskError
 from harness._session.bench import Bench
-from harness._session.search import Allowance, quick_counts, search
-from harness._session.tasks import Task, TaskError, list_tasks
+from harness._session.search import search
+from harness._session.shares import TRACED_WEIGHT, Allowance, quick_counts
+from harness._session.tasks import Task, list_tasks
 from harness._session.terminal import Terminal
 from harness._settings import Plan
 from harness._triage.known import load_known
@@ -36,6 +40,8 @@ class Workload:
 
     def attach(self, plan: Plan, terminal: Terminal) -> None:
         self.plan = plan
+        torch.set_num_threads(1)  # the oracle's idle threads would spin on the workers' cores
+        gc.freeze()
         slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % plan.jobs
         self.bench = Bench(plan, self.catalog, self.entries, slot, terminal.say)
 
@@ -86,7 +92,7 @@ class Workload:
         return Allowance(time.time() + left * min(1.0, plan.jobs * weights[0] / sum(weights)), {})
 
     def _weights(self, tasks: Sequence[Task]) -> list[float]:
-        return [4.0 if self.catalog[task.op].traced else 1.0 for task in tasks]
+        return [TRACED_WEIGHT if self.catalog[task.op].traced else 1.0 for task in tasks]
 
 
 class TaskFile(pytest.File):

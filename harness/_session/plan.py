@@ -4,7 +4,9 @@ import os
 import re
 import time
 import tokenize
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -41,7 +43,10 @@ def make_plan(options: Options) -> Plan:
     device = options.device or "cpu"
     if device in ("xla", "tpu") and options.backend not in (None, "xla"):
         raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
-    facts = probe(python, device, options.backend, preload)
+    with ThreadPoolExecutor(1) as waiting:
+        probing = waiting.submit(probe, python, device, options.backend, preload)
+        import_module("torch")  # the driver needs it next, and both loads take seconds
+        facts = probing.result()
     backend = make_backend(facts.pop("backend_name"), options.backend)
     profile = PROFILES[options.profile]
     world_sizes = _world_sizes(options, backend, facts["devices"])

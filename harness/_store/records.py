@@ -25,6 +25,7 @@ class Result(BaseModel):
     finding: str | None = None
     message: str = ""
     calls: int = 1  # of the compiled program, each with other data or sizes
+    reused: str = ""  # "shapes" or "data", if only these were new to a graph compiled for an earlier case
     spec: dict[str, Any]
 
 

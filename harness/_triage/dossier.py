@@ -29,12 +29,12 @@ class Dossiers:
     def __init__(self, plan: Plan, backend: Backend, executor: Executor, catalog: Mapping[str, Collective]) -> None:
         self._plan, self._backend, self._executor, self._catalog = plan, backend, executor, catalog
 
-    def new(self, diagnosis: Diagnosis, *, blame: bool) -> Finding:
+    def new(self, diagnosis: Diagnosis, *, blame: bool, thorough: bool) -> Finding:
         failure = diagnosis.failure
         title = identity.title(failure.program, failure.mode, failure.judgement.verdict)
         finding = self._finding(diagnosis.id, "new", title, failure, diagnosis.by_mode, diagnosis.hit_rate)
         finding.minimal = diagnosis.minimal
-        finding.ladder = self._ladder(diagnosis) if blame else []
+        finding.ladder = self._ladder(diagnosis, thorough) if blame else []
         finding.first_layer = next((rung.mode for rung in finding.ladder if rung.same_fault), failure.mode)
         if diagnosis.entry:
             finding.entry = diagnosis.entry.model_copy(update={"hit_rate": round(diagnosis.hit_rate, 2)}).to_toml()
@@ -102,14 +102,17 @@ class Dossiers:
             patches=patches,
         )
 
-    def _ladder(self, diagnosis: Diagnosis) -> list[Rung]:
+    def _ladder(self, diagnosis: Diagnosis, thorough: bool) -> list[Rung]:
         """Inductor is tried only if the run uses it: it may have no C++ compiler here."""
-        failure, rungs = diagnosis.failure, []
+        failure = diagnosis.failure
+        rungs: list[Rung] = []
         with_inductor = any(map(uses_inductor, self._plan.modes))
         for mode in sorted({*self._backend.ladder, failure.mode}, key=MODES.index):
             shapes = ["static"] if mode == EAGER else dict.fromkeys(["static", "dynamic", failure.program.dynamic])
             for dynamic in shapes if with_inductor or not uses_inductor(mode) else ():
                 judgement = diagnosis.by_mode.get(mode) if dynamic == failure.program.dynamic else None
+                if judgement is None and not thorough and any(rung.same_fault for rung in rungs):
+                    continue
                 for _ in range(0 if judgement else min(10, tries_for(diagnosis.hit_rate))):
                     judgement = self._executor.trial(replace(failure.program, dynamic=dynamic), mode, confirm=False)
                     if judgement.is_fault:

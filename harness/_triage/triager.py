@@ -18,6 +18,7 @@ from harness._triage import identity, shrink
 from harness._triage.known import Entry
 
 _MOST_TRIES = 30
+_OUT_OF_STEP = ("hang", "wrong", "crash")  # what ranks that issue different collectives can come to
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,12 @@ class Triager:
     ) -> None:
         self._plan, self._executor, self._catalog, self.known = plan, executor, catalog, known
         self._on_new, self._on_known, self._out_of_time = on_new, on_known, out_of_time
-        self._learned: list[Entry] = []  # drafted for this run's new findings, so that each is shrunk once
+        self.learned: list[Entry] = []  # drafted for this run's new findings, so that each is shrunk once
         self._reported: set[str] = set()
         self._cheap_modes = [mode for mode in ladder if mode in (EAGER, "aot_eager", "openxla")]
 
     def attribute(self, failure: Failure) -> str:
-        entry, rest = self._explain(failure, [*self.known, *self._learned])
+        entry, rest = self._explain(failure, [*self.known, *self.learned])
         if entry is None:
             return self._investigate(rest)
         if entry in self.known:
@@ -116,9 +117,11 @@ class Triager:
         hit_rate = self._hit_rate(failure)
         tries = min(_MOST_TRIES, tries_for(hit_rate))
         first = failure = self._cheapest(failure, tries)
-        reduced = None
+        reduced, any_operation = None, False
         if failure.program.case and hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
+            if general := self._in_plainest_operation(failure, tries):
+                any_operation, (_, failure) = True, self._shrink(general, tries)
         minimal = reduced is not None and not self._out_of_time()
         failure = self._cheapest(failure, tries)
         program, verdict = failure.program, failure.judgement.verdict
@@ -127,6 +130,8 @@ class Triager:
             name += "-unexplained"  # it has a known fault's minimal case, but not its symptoms
         by_mode = {failure.mode: failure.judgement}
         for mode in self._plan.modes:
+            if mode.startswith("inductor_") and failure.mode in self._cheap_modes:
+                continue  # a fault from before Inductor owes nothing to its settings
             if mode not in by_mode and name not in self._reported:
                 by_mode[mode] = self.repeat(program, mode, tries, confirm=False)
         modes = [m for m in MODES if m in by_mode and failure.judgement.resembles(by_mode[m])]
@@ -138,11 +143,32 @@ class Triager:
             seen_as = identity.draft_entry(
                 name, (reduced or failure).program, first.judgement, [first.mode], transport, torch
             )
-            self._learned += [_with_wider_modes(each) for each in (entry, seen_as)]
+            self.learned += [_with_wider_modes(each) for each in (entry, seen_as)]
+            if any_operation:
+                verdicts = entry.verdicts if verdict == "error" else list(_OUT_OF_STEP)
+                self.learned.append(_with_wider_modes(entry).model_copy(update={"ops": ["*"], "verdicts": verdicts}))
         if name not in self._reported:
             self._reported.add(name)
             self._on_new(Diagnosis(name, failure, by_mode, hit_rate, minimal, entry))
         return name
+
+    def _in_plainest_operation(self, failure: Failure, tries: int) -> Failure | None:
+        """The same failure with other operations in the same places, if its cause is not in the operation: an error
+        from code that they share, or ranks that fall out of step in a program of several."""
+        case, judgement = failure.program.case, failure.judgement
+        assert case is not None
+        out_of_step = len(case.calls) > 1 and judgement.verdict in _OUT_OF_STEP
+        if not (out_of_step or (judgement.verdict == "error" and judgement.where)) or self._out_of_time():
+            return None
+        plainest = min(self._catalog.values(), key=lambda op: (not op.traced, not op.differentiable, len(op.name)))
+        program = self._render(replace(case, calls=tuple(replace(call, op=plainest.name) for call in case.calls)))
+        if program is None or program.id == failure.program.id:
+            return failure if program and out_of_step else None
+        found = Failure(program, failure.mode, self.repeat(program, failure.mode, tries, confirm=False))
+        other = found.judgement
+        same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
+        alike = other.verdict in _OUT_OF_STEP if out_of_step else same_error
+        return found if alike and not self._explain(found, self.known)[0] else None
 
     def _hit_rate(self, failure: Failure) -> float:
         """Counts the failure itself, so a wrong value seen once stays a finding."""

@@ -19,6 +19,7 @@ from harness._backends.base import Backend
 from harness._worker import prelude, wire
 
 _counter = threading.local()
+_MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
 # Frames that every call passes through, and so say nothing about where it failed.
 _PLUMBING = ("_ops.py", "c10d_logger.py", "typing_extensions.py", "eval_frame.py", "external_utils.py")
 
@@ -30,6 +31,7 @@ def count_graph_runs() -> None:
     compile_graph = OutputGraph.call_user_compiler
 
     def counting(*args: Any, **kwargs: Any) -> Any:
+        _counter.compiles = getattr(_counter, "compiles", 0) + 1
         graph = compile_graph(*args, **kwargs)
 
         def run(*inputs: Any) -> Any:
@@ -47,9 +49,13 @@ class Runner:
         self.device = device
         self._rank = dist.get_rank()
         self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
+        self._compiles = 0  # of the loaded program
 
     def run(self, request: wire.Request) -> wire.Reply:
-        reply = wire.Reply(status="setup", calls=[], graphs=[], error=None, unfinished_work=False, megabytes=0)
+        reply = wire.Reply(
+            status="setup", calls=[], graphs=[], compiles=0, error=None, unfinished_work=False, megabytes=0
+        )
+        _counter.compiles = 0
         try:
             if missing := [name for name in request["requires"] if not _exists(name)]:
                 reply["status"] = "missing"
@@ -65,6 +71,8 @@ class Runner:
             reply["status"] = "returned"
         except (Exception, SystemExit) as error:
             reply["error"], self._loaded = _describe(error), None
+        reply["compiles"] = _counter.compiles
+        self._compiles += _counter.compiles
         reply["unfinished_work"] = torch._C._distributed_c10d._get_work_registry_size() > 0
         reply["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         return reply
@@ -73,9 +81,16 @@ class Runner:
         """A repeated request keeps its graph, which is how a race gets many cheap tries."""
         if self._loaded and self._loaded[0] == request:
             return self._loaded[1:]
+        if self._loaded and request["reuse"] and self._compiles <= _MOST_COMPILES:
+            earlier, scope, program = self._loaded
+            if all(earlier[key] == request[key] for key in ("graph", "compile", "eager_ranks")):
+                _execute(request, scope)
+                self._loaded = request, scope, program
+                return scope, program
+        self._compiles = 0
         if request["compile"]:
             self._backend.reset_compiler()  # Dynamo gives up on a function after a few recompiles
-        name, path = f"conform_case_{self._rank}", request["path"] or "case.py"
+        name, path = f"conform_case_{self._rank}", request["path"]
         module = sys.modules[name] = types.ModuleType(name)
         scope = vars(module)
         if not request["path"]:
@@ -85,8 +100,7 @@ class Runner:
             scope |= {"_leaves": prelude.leaves, "_gradients": prelude.gradients}
             scope["__file__"] = path
             sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
-        linecache.cache[path] = len(request["text"]), None, request["text"].splitlines(True), path
-        exec(compile(request["text"], path, "exec"), scope)
+        _execute(request, scope)
         program = scope["program"]
         if request["compile"] and self._rank not in request["eager_ranks"]:
             program = torch.compile(program, **request["compile"])
@@ -101,6 +115,12 @@ class Runner:
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
         return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
+
+
+def _execute(request: wire.Request, scope: dict[str, Any]) -> None:
+    text, path = request["text"], request["path"] or "case.py"
+    linecache.cache[path] = len(text), None, text.splitlines(True), path
+    exec(compile(text, path, "exec"), scope)
 
 
 def _exists(dotted: str) -> bool:

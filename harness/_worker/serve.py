@@ -20,6 +20,7 @@ from harness._backends.base import Backend
 from harness._worker import prelude, wire
 from harness._worker.execute import Runner, count_graph_runs
 from harness._worker.probe import run_preload
+from harness._worker.store import PromptStore
 
 _BEAT_SECONDS = 0.2
 _COMPILER_FILES = (
@@ -93,7 +94,9 @@ class _Rank:
             dist.destroy_process_group()
         store: Any
         if key.startswith("/"):
-            store = dist.FileStore(key, -1)
+            # Other backends use their store from C++ threads, and for more than PromptStore has.
+            store = PromptStore(key) if self._backend.transport == "gloo" else dist.FileStore(key, -1)
+            self._store = store  # torch keeps only its C++ half alive
         else:
             self._agent_store = self._agent_store or dist.TCPStore(
                 os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

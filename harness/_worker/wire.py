@@ -1,11 +1,14 @@
 """The messages between driver and workers. They hold only built-in types, so any Python can read them."""
 
 import pickle
+import re
 import socket
 from multiprocessing.connection import Client, Connection
 from typing import Any, Literal, TypedDict
 
 SECRET_VARIABLE = "CONFORM_SECRET"
+# What a rank sees when its peer has gone: a symptom, never the cause.
+PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 
 
 class Setup(TypedDict):
@@ -25,6 +28,8 @@ class Request(TypedDict):
     requires: tuple[str, ...]
     eager_ranks: list[int]
     runs: int
+    graph: str  # the source of `program`
+    reuse: bool  # keep the last request's compiled function, if it is the same
 
 
 class Raised(TypedDict):
@@ -46,6 +51,7 @@ class Reply(TypedDict):
     status: Literal["returned", "raised", "setup", "missing"]
     calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
     graphs: list[int]  # how many compiled graphs ran in each call
+    compiles: int
     error: Raised | None
     unfinished_work: bool
     megabytes: int

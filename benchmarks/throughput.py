@@ -1,0 +1,159 @@
+"""Cases checked per second on 2 ranks: a fresh torchrun for each, a bare loop in live workers, and the harness.
+
+All three run the same program texts. Each has its own compile cache, in which only a warm-up case has been.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from harness._case import Call, Case, Shape
+from harness._draw.catalog import Collective, load_catalog, shipped_cases
+from harness._draw.variants import variants
+from harness._modes import EAGER, compile_arguments
+from harness._render.builder import render
+from harness._session import lifecycle
+from harness._session.bench import Bench
+from harness._session.plan import make_plan
+from harness._session.stored import Stored, rerun
+from harness._settings import Options
+from harness._store.reader import StoredRun
+
+BARE = Path(__file__).with_name("bare.py")
+BASELINE_CASES = 2
+SHAPES_PER_GRAPH = 200
+Catalog = Mapping[str, Collective]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    mode: str
+    cases: Sequence[Stored]  # the first is the warm-up
+    target: int | None = None  # times the baseline
+    against_floor: bool = False
+
+
+def workloads(catalog: Catalog) -> list[Workload]:
+    """Each operation that Dynamo traces, with a pointwise op on each side."""
+
+    def cases(shapes: Sequence[Shape], **options: str) -> list[Case]:
+        ops = [op for op in catalog.values() if op.traced and "permute" not in op.name]  # that takes only vectors
+        calls = (Call(op.name, shape, {"before": "add", "after": "scale"}) for shape in shapes for op in ops)
+        return [render(Case((call,), options=options), catalog).case or Case(()) for call in calls]
+
+    def stored(mode: str, plain: Sequence[Case], more: int = 0) -> list[Stored]:
+        listed = []
+        for case in [Case((Call("funcol.all_reduce", (7,), {"after": "add"}),), options=plain[0].options), *plain]:
+            listed.append(Stored(case.id, case.to_json(), mode))
+            others = variants(render(case, catalog), catalog, resize="dynamic" in case.options)
+            listed += [Stored(p.id, p.spec, mode, reused=True) for p in islice(others, more * (len(listed) > 1))]
+        return listed
+
+    grid = [(rows, columns) for rows in range(3, 10) for columns in range(10, 24)]
+    return [
+        Workload("eager", EAGER, stored(EAGER, cases(grid)), 500),
+        Workload("aot_eager, static", "aot_eager", stored("aot_eager", cases(grid[:6])), 40, against_floor=True),
+        Workload("inductor, static", "inductor", stored("inductor", cases(grid[:1])), against_floor=True),
+        Workload(
+            "inductor, dynamic shapes",
+            "inductor",
+            stored("inductor", cases([(3, 5)], dynamic="dynamic"), SHAPES_PER_GRAPH - 1),
+            300,
+        ),
+        Workload("new data through a graph", "aot_eager", stored("aot_eager", cases(grid[:1])[:3], 300)),
+    ]
+
+
+def bare(cases: Sequence[Stored], catalog: Catalog, folder: Path) -> tuple[float, float]:
+    """Seconds for the whole torchrun, and for the loop after its first case."""
+    programs = [render(Case.from_json(case.spec), catalog) for case in cases]
+    work = {
+        "programs": [(program.text, case.reused) for program, case in zip(programs, cases, strict=True)],
+        "compile": compile_arguments(cases[0].mode, programs[0].dynamic, True),
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "work.json").write_text(json.dumps(work))
+    store = Path(tempfile.mkdtemp(dir=folder)) / "store"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={store}", "--local-addr=127.0.0.1"]
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": str(folder)}
+    started = time.monotonic()
+    done = subprocess.run([*command, BARE, folder / "work.json"], env=variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return time.monotonic() - started, float(done.stdout.splitlines()[-1])
+
+
+def harness_seconds(load: Workload, catalog: Catalog, folder: Path) -> float:
+    """Rendering, the oracle, running, judging and storing."""
+    os.environ["CONFORM_CACHE"] = str(folder / "cache")
+    options = Options(python=sys.executable, world_sizes=[2], modes=[load.mode], out=tempfile.mkdtemp(dir=folder))
+    plan = lifecycle.begin(make_plan(options))
+    bench = Bench(plan, catalog, [], 0, print)
+    try:
+        rerun(load.cases[:1], False, bench)
+        started = time.monotonic()
+        rerun(load.cases[1:], False, bench)
+        seconds = time.monotonic() - started
+    finally:
+        bench.pool.close()
+    verdicts = [result.verdict for result in StoredRun.open(plan.folder).results()]
+    if verdicts != ["pass"] * len(load.cases):
+        sys.exit(f"{load.name}: not every case passed, so the times would not compare")
+    return seconds
+
+
+def nightly_rate(run: Path) -> float:
+    stored = StoredRun.open(run)
+    compiled = {
+        (result.case, result.mode)
+        for result in stored.results()
+        if result.mode != EAGER and result.reused != "data" and result.verdict not in ("unsupported", "unknown")
+    }
+    return len(compiled) / stored.run.seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="rows whose name has this in it")
+    parser.add_argument("--budget", default="5m", help="of the nightly-profile run")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    catalog, baselines = load_catalog(shipped_cases()), {}
+    print(f"{'cases per second':<26}{'cases':>6}{'baseline':>10}{'floor':>9}{'harness':>9}  result")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for load in (load for load in workloads(catalog) if arguments.only in load.name):
+            count = len(load.cases) - 1
+            if load.mode == "inductor" and load.mode not in baselines:
+                bare(load.cases[:1], catalog, folder / "baseline")
+            graphs = [case for case in load.cases[1:] if not case.reused][:BASELINE_CASES]
+            baseline = len(graphs) / sum(bare([case], catalog, folder / "baseline")[0] for case in graphs)
+            baselines.setdefault(load.mode, baseline)
+            floor = count / bare(load.cases, catalog, folder / "floor")[1]
+            rate = count / harness_seconds(load, catalog, folder)
+            results = [f"{rate / baseline:.0f} x the baseline" + f" (target {load.target})" * bool(load.target)]
+            results.append(f"{rate / floor:.0%} of the floor" + " (target 85%)" * load.against_floor)
+            print(f"{load.name:<26}{count:>6}{baseline:>10.3f}{floor:>9.2f}{rate:>9.2f}  {'; '.join(results)}")
+        if not arguments.only:
+            flags = ["--profile=nightly", f"--budget={arguments.budget}", "--world-sizes=2", "--seed=1"]
+            command = [sys.executable, "-m", "harness", "run", *flags, f"--out={folder / 'nightly'}"]
+            subprocess.run([*command, f"--python={sys.executable}"], stdout=subprocess.DEVNULL)
+            rate, baseline = nightly_rate(folder / "nightly"), baselines["inductor"]
+            result = f"{rate / baseline:.0f} x the baseline (target 50)"
+            print(f"{'nightly profile, compiled':<32}{baseline:>10.3f}{'':>9}{rate:>9.2f}  {result}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""How a run's effort is shared among its items and modes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from harness._modes import EAGER, uses_inductor
+
+# A run without a budget: cases for the whole run, and the most for one item, by kind of mode.
+_QUICK_TOTAL = {"eager": 3000, "traced": 200, "inductor": 18}
+_QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}
+# What Dynamo does not trace runs in eager whatever the mode, so it gets this much of a traced item's cases.
+_UNTRACED = {"eager": 0.8, "traced": 0.06, "inductor": 0.04}
+# A run with a budget: shares of an item's time, by whether Dynamo traces its operation.
+_TIME = {
+    True: {"eager": 0.16, "traced": 0.42, "inductor": 0.42},
+    False: {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
+}
+_VARIANT_SHARE = 1 / 4  # of plain Inductor's, for each of its variants
+TRACED_WEIGHT = 5.0  # a traced item's time, as a multiple of another's
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Either a deadline, or a number of cases for each mode."""
+
+    deadline: float | None
+    counts: Mapping[str, int]
+
+
+def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: float) -> dict[str, int]:
+    """Item `at`'s part of the run's cases. Rounding running totals gives small shares their turn too."""
+    counts = {}
+    for mode in modes:
+        kind = _kind(mode)
+        weights = [1.0 if each else _UNTRACED[kind] for each in traced]
+        unit = pace * _QUICK_TOTAL[kind] / sum(weights) / sum(_kind(other) == kind for other in modes)
+        part = round(unit * sum(weights[: at + 1])) - round(unit * sum(weights[:at]))
+        counts[mode] = min(round(pace * _QUICK_MOST[kind]), part)
+    return counts
+
+
+def time_share(mode: str, traced: bool) -> float:
+    return _TIME[traced][_kind(mode)] * (_VARIANT_SHARE if mode.startswith("inductor_") else 1)
+
+
+def _kind(mode: str) -> str:
+    return EAGER if mode == EAGER else "inductor" if uses_inductor(mode) else "traced"
