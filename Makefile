@@ -34,7 +34,7 @@ $(READY): pyproject.toml
 	@touch $@
 
 test: $(READY)
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
 	python=$$($(CONFORM) env --device xla) && CONFORM_XLA_PYTHON=$$python $(BIN)/pytest -m slow $(ARGS)

@@ -14,8 +14,12 @@ def in_place(call: Site) -> None:
     call.run(x, call.peer("src", root))
 
 
-@collective("funcol.broadcast", doc=FUNCTIONAL, also=["torch.ops.c10d_functional.broadcast"], traced=True)
+@collective(
+    "funcol.broadcast", doc=FUNCTIONAL, also=["torch.ops.c10d_functional.broadcast"], traced=True, differentiable=True
+)
 def functional(call: Site) -> None:
+    if call.differentiated:
+        call.requires("funcol.broadcast_backward")
     x, root = call.input(), call.root()
     # Here `src` counts within the group, in every mode and release.
     call.returns(x.ranks[root], x, call.argument("src", [root] * call.size))

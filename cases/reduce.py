@@ -1,8 +1,11 @@
-"""One rank gets the reduction. What the others are left with is not documented."""
+"""One rank gets the reduction. Only the functional form says what the others get: zeros."""
+
+import torch
 
 from harness import Site, collective
 
 DOC = "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.reduce"
+FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_functional_collectives.py"
 AUTOGRAD = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/nn/functional.py"
 
 
@@ -20,3 +23,12 @@ def autograd(call: Site) -> None:
     x, root = call.input(), call.root()
     results = [call.reduce(x.ranks) if rank == root else None for rank in range(call.size)]
     call.returns(results, x, call.peer("dst", root), f"op={op}")
+
+
+@collective("funcol.reduce", doc=FUNCTIONAL, traced=True, differentiable=True)
+def functional(call: Site) -> None:
+    op = call.reduction()
+    x, root = call.input(), call.root()
+    total = call.reduce(x.ranks)
+    results = [total if rank == root else torch.zeros_like(total) for rank in range(call.size)]
+    call.returns(results, x, call.argument("dst", [root] * call.size), op)

@@ -1,11 +1,11 @@
-"""Every collective of the installed torch has a case, or a reason here for having none."""
+"""Every collective of the torch under test has a case, or a reason here for having none."""
 
-import inspect
+import os
+import subprocess
+import sys
 from fnmatch import fnmatchcase
 
-import torch.distributed as dist
-import torch.distributed._functional_collectives as funcol
-import torch.distributed.nn.functional as nn
+from conftest import ROOT
 
 REASONS = {
     "dist.*object*": "pickles on top of the tensor collectives, and is never compiled",
@@ -20,23 +20,9 @@ REASONS = {
 }
 
 
-def functions(prefix, module):
-    for name, function in inspect.getmembers(module, inspect.isfunction):
-        if function.__module__ == module.__name__ and not name.startswith("_"):
-            yield f"{prefix}.{name}", function
-
-
-def collectives():
-    for name, function in functions("dist", dist.distributed_c10d):
-        words = ("gather", "scatter", "reduce", "broadcast", "send", "recv", "barrier", "all_to_all")
-        if any(word in name for word in words) or "async_op" in inspect.signature(function).parameters:
-            yield name
-    yield from (name for name, _ in (*functions("funcol", funcol), *functions("nn", nn)))
-    yield from (f"dist.{function.__name__}" for function in funcol.traceable_collective_remaps)
-
-
 def test_no_collective_is_forgotten(catalog):
     covered = {name for op in catalog.values() for name in (op.function, *op.also)}
-    found = set(collectives())
+    python = os.environ.get("CONFORM_PYTHON") or sys.executable
+    found = set(subprocess.check_output([python, ROOT / "tests" / "list_collectives.py"], text=True).split())
     assert len(found) > 50
     assert not {name for name in found - covered if not any(fnmatchcase(name, glob) for glob in REASONS)}

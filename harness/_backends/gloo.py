@@ -34,6 +34,9 @@ GLOO = (
         _SOURCE,
     ),
     Capability(("op=dist.all_to_all",), "Gloo has no list all-to-all", r"does not support alltoall", _TABLE),
+    Capability(
+        ("op=dist.gather_into_tensor",), "Gloo has no single-tensor gather", r"does not support gather", _SOURCE
+    ),
 )
 # A vendor's backend has no table, so it is held to the documentation but may say what it lacks.
 VENDOR = (

@@ -1,5 +1,6 @@
 """Runs one program in one mode, as many times as it takes to trust the verdict."""
 
+import contextlib
 import re
 import signal
 from collections.abc import Callable
@@ -36,6 +37,16 @@ class Executor:
         if program.world_size > self.pool.capacity:
             return f"it needs {program.world_size} ranks"
         return next(filter(None, map(self._backend.cannot_run, program.traits)), "")
+
+    def has_function(self, name: str, world_size: int) -> bool:
+        nothing = "program = None\ndef each_call(rank, device): return []"
+        request = Request(
+            text=nothing, path="", compile=None, requires=(name,), eager_ranks=[], runs=1, graph="", reuse=False
+        )
+        with contextlib.suppress(Lost):
+            replies = self.pool.run(request, world_size, self._timeout).replies
+            return not any(reply["status"] == "missing" for reply in replies.values())
+        return True  # its cases will tell
 
     def trial(self, program: Program, mode: str, *, confirm: bool = True, reuse: bool = False) -> Judgement:
         """Without `confirm`, a first hang or crash stands: for searches whose end result is confirmed.

@@ -50,6 +50,10 @@ class Pool:
         self._generation = 0
         self._first_megabytes = 0
 
+    @property
+    def world_size(self) -> int:
+        return len(self._workers)
+
     def start(self) -> Torchrun:
         self._torchrun = self._torchrun or self._launch()
         return self._torchrun

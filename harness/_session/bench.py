@@ -61,6 +61,16 @@ class Bench:
         ladder = self.backend.ladder
         return Triager(self.plan, self.executor, self.catalog, known, ladder, self._new, self._known, self.out_of_time)
 
+    @cached_property
+    def out_of_reach(self) -> set[str]:
+        """The operations that this torch lacks or this backend cannot run."""
+        return {
+            op.name
+            for op in self.catalog.values()
+            if self.backend.cannot_run({f"op={op.name}"})
+            or not self.executor.has_function(op.function, self.pool.world_size or self.plan.world_sizes[0])
+        }
+
     def in_range(self, entry: Entry) -> bool:
         return entry.covers_backend(self.plan.transport) and entry.covers_release(self.plan.environment["torch"])
 

@@ -83,11 +83,16 @@ class Workload:
 
     def _allowance(self, task: Task, bench: Bench) -> Allowance:
         plan = self.plan
+
+        def within_reach(tasks: Sequence[Task]) -> list[Task]:
+            return [each for each in tasks if each is task or each.op not in bench.out_of_reach]
+
         if plan.budget is None:
-            traced = [self.catalog[each.op].traced for each in self._searches]
-            return Allowance(None, quick_counts(plan.modes, traced, self._searches.index(task), bench.backend.pace))
+            searches = within_reach(self._searches)
+            traced = [self.catalog[each.op].traced for each in searches]
+            return Allowance(None, quick_counts(plan.modes, traced, searches.index(task), bench.backend.pace))
         # A share of what is left, so that time lost to shrinking is made up evenly.
-        weights = self._weights(self._mine[self._mine.index(task) :])
+        weights = self._weights(within_reach(self._mine[self._mine.index(task) :]))
         left = plan.started + plan.budget - _REPORT_SECONDS - time.time()
         return Allowance(time.time() + left * min(1.0, plan.jobs * weights[0] / sum(weights)), {})
 

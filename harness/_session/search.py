@@ -25,9 +25,10 @@ _LONGEST_CHARGE = 5.0  # seconds; shrinking a new finding must not starve the mo
 
 def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], allowance: Allowance) -> None:
     backend, plan = bench.backend, bench.plan
+    companions = [name for name in companions if name not in bench.out_of_reach]
     space = Space(bench.catalog, op, world_size, backend.dtypes, companions, lambda t: not backend.cannot_run({t}))
     drawn = stream(space, f"{plan.seed} {op} {world_size}")
-    if backend.cannot_run({f"op={op}"}):
+    if op in bench.out_of_reach:
         program = next(drawn)  # one record of why it is not covered
         for mode in plan.modes:
             bench.check(program, mode)

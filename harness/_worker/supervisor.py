@@ -25,12 +25,20 @@ from harness._worker import wire
 
 _LOG_BYTES = 16_000
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SIOCGIFADDR = 0x8915
 
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _keep_freed_memory() -> None:
+    """Dynamo fills a buffer of 32 MB for every compile. On fresh pages that is a fifth of a small graph's cost."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 96 << 20)
 
 
 def main(address: str) -> None:
@@ -52,6 +60,7 @@ def main(address: str) -> None:
     backend = make_backend(setup["device"], setup["transport"])
     backend.warm(setup["modes"])
     gc.freeze()  # else each worker's first collection copies every page
+    _keep_freed_memory()
     wire.send(driver, "ready")
 
     def work(order: dict[str, Any]) -> None:
