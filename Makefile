@@ -20,7 +20,7 @@ UNDER_TEST = true
 endif
 FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) $(ARGS)
 
-.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench docs
+.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find soak docs
 
 conform: $(READY)
 	@python=$$($(UNDER_TEST)) && $(CONFORM) run $${python:+--python "$$python"} $(FLAGS)
@@ -63,7 +63,14 @@ mutants: $(READY)
 	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
 
 bench: $(READY)
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/report_size.py
+
+first-find: $(READY)
+	$(BIN)/python benchmarks/first_find.py $(RUNS)
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m harness._report.findings_doc > docs/findings.md

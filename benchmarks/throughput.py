@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--budget", default="5m", help="of the nightly-profile run")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    catalog, baselines = load_catalog(shipped_cases()), {}
+    catalog, baselines = load_catalog(shipped_cases()), dict[str, float]()
     print(f"{'cases per second':<26}{'cases':>6}{'baseline':>10}{'floor':>9}{'harness':>9}  result")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

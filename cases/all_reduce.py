@@ -21,6 +21,7 @@ def in_place(call: Site) -> None:
     also=["torch.ops.c10d_functional.all_reduce"],
     traced=True,
     differentiable=True,
+    typical=True,
 )
 def functional(call: Site) -> None:
     if call.differentiated:

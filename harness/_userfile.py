@@ -1,5 +1,6 @@
-"""Reads the TOML files that users write, and names what is wrong with them."""
+"""Reads the files that users write, and names what is wrong with them."""
 
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,18 +9,40 @@ import tomli
 
 from harness._errors import ConformError
 
+MAX_FILE_BYTES = 16 << 20
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
-def read_toml(path: Path, model: type[Model]) -> Model:
+def read_python(path: Path) -> str:
+    raw = _read(path)
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        data = tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        source = raw.decode("utf-16") if raw[:2] in _UTF16_MARKS else decode_source(raw)
+        source = source.replace("\r\n", "\n")
+        compile(source, str(path), "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise ConformError(f"{path} is not valid Python ({error}); fix it") from error
+    return source
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConformError(f"cannot read {path} ({error.strerror}); check the path") from error
+    if len(raw) > MAX_FILE_BYTES:
+        raise ConformError(f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MB; keep data in a file of its own")
+    return raw
+
+
+def read_toml(path: Path, model: type[Model]) -> Model:
+    raw = _read(path)
+    try:
+        text = raw.decode("utf-16" if raw[:2] in _UTF16_MARKS else "utf-8-sig")
+        data = tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
         raise ConformError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
     except tomli.TOMLDecodeError as error:

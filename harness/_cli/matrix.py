@@ -99,7 +99,6 @@ def main(arguments: argparse.Namespace) -> int:
     root = Path(arguments.out).absolute()
     earlier = sorted(path for path in root.glob("[0-9]*") if path.is_dir())
     tonight = writer.create_folder(str(root / datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")))
-    (tonight / writer.RESULTS).unlink()
     history = []
     for folder in earlier:
         with contextlib.suppress(OSError, ValueError):  # a night that was cut short has no point

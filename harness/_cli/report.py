@@ -13,7 +13,7 @@ def main(arguments: argparse.Namespace) -> int:
     runs = [StoredRun.open(folder) for folder in arguments.runs]
     if len(runs) > 1 and merge.are_shards(runs):
         merge.check_shards(runs)
-        runs = [merge.merge_shards(runs, writer.create_folder(arguments.out))]
+        runs = [merge.merge_shards(runs, writer.create_run_folder(arguments.out))]
     for stored in runs:
         build_report(stored)
         for warning in stored.warnings:
@@ -22,7 +22,6 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"Report: {runs[0].folder / 'report.html'}")
         return 0
     folder = writer.create_folder(arguments.out, "matrix-")
-    (folder / writer.RESULTS).unlink()
     names = [stored.folder.name for stored in runs]
     unique = len(set(names)) == len(names)
     write_index(

@@ -24,6 +24,7 @@ class Collective:
     traced: bool
     differentiable: bool
     min_size: int
+    typical: bool
     path: Path = Path()
 
     @property
@@ -41,16 +42,18 @@ def collective(
     traced: bool = False,
     differentiable: bool = False,
     min_size: int = 1,
+    typical: bool = False,
 ) -> Callable[[Callable[[Site], None]], Collective]:
     """Declare an operation in a case file.
 
     `name` stays the same across torch's renames. It is also the function to call, unless `function`
     is given; `also` lists its other spellings. `doc` links to the documented behaviour. `traced` says
-    that Dynamo claims to trace it, which makes a graph break a finding.
+    that Dynamo claims to trace it, which makes a graph break a finding. A fault that any operation would
+    show is reported once, under the one that is `typical`.
     """
 
     def declare(describe: Callable[[Site], None]) -> Collective:
-        return Collective(name, describe, doc, function or name, tuple(also), traced, differentiable, min_size)
+        return Collective(name, describe, doc, function or name, tuple(also), traced, differentiable, min_size, typical)
 
     return declare
 

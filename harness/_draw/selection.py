@@ -1,17 +1,16 @@
 """Compiling costs a hundred times an eager call, so choose which of the drawn cases get it."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 
 from harness._case import Case
 from harness._render.program import Program
 
-_WINDOW = 200  # candidates kept
-_PAIR_WEIGHT = 0.03
-# What a compiler specialises on, and the ways in which ranks can then come to differ.
-_TELLING = ("dtype=", "ndim=", "grad=", "strided", "gaps", "mixed_strides", "odd_layout=", "source=odd_")
+_WINDOW = 100  # candidates kept
+# What a compiler specialises on. Each rank compiles alone, so where they differ in it their graphs can disagree.
+_SPECIALISED = ("dtype=", "ndim=", "grad=", "dim=", "strided", "gaps", "repeated")
+_RANKS_DIFFER = ("mixed_", "source=odd_", "result=odd_", "late=")
 
 Features = dict[tuple[str, ...], float]
 
@@ -26,12 +25,12 @@ class _Candidate:
 class Selector:
     """Prefers cases whose traits, and pairs of traits, it has chosen least often.
 
-    `blind` marks cases that will probably stop at a refusal or a known fault; they come last. `part` is
-    (i, n): of the n items for one operation, each favours other traits, so together they cover more.
+    `part` is (i, n): of the n items for one operation, each favours other traits, so together they cover more.
+    A `costly` mode leaves to the cheaper ones what tracing alone decides.
     """
 
-    def __init__(self, blind: Callable[[Program], bool], part: tuple[int, int]) -> None:
-        self._blind, self._part = blind, part
+    def __init__(self, part: tuple[int, int], costly: bool) -> None:
+        self._part, self._costly = part, costly
         self._chosen: Features = {}
         self._last: Features = {}
         self._candidates: list[_Candidate] = []
@@ -39,19 +38,23 @@ class Selector:
     def __len__(self) -> int:
         return len(self._candidates)
 
-    def offer(self, program: Program) -> None:
+    def offer(self, program: Program, promise: float) -> None:
+        """`promise` is below 1 for a case that will probably stop at a refusal or a known fault."""
         assert program.case is not None
         traits = sorted(program.traits[-1])
-        features: Features = dict.fromkeys(combinations(traits, 2), _PAIR_WEIGHT)
-        features |= {(trait,): self._weight(trait) for trait in traits}
+        features: Features
         if program.must_reject:  # nothing else about it gets to run
-            features = {(trait, "rejected"): 12.0 for trait in traits if trait.startswith("invalid=")}
-        worth = (0.15 if self._blind(program) else 1.0) / _cost(program)
-        self._candidates.append(_Candidate(program.case, features, worth))
-        del self._candidates[:-_WINDOW]
+            features = {(t, "rejected"): 5.0 if self._costly else 80.0 for t in traits if t.startswith("invalid=")}
+        else:
+            stakes = {trait: _stake(trait) for trait in traits}
+            features = {(a, b): stakes[a] * stakes[b] / 30 for a, b in combinations(traits, 2)}
+            features |= {(trait,): stake * self._share(trait) for trait, stake in stakes.items()}
+        self._candidates.append(_Candidate(program.case, features, promise / _cost(program)))
+        if len(self._candidates) > 2 * _WINDOW:
+            self._candidates = sorted(self._candidates, key=self._score)[-_WINDOW:]
 
     def take(self) -> Case:
-        best = max(self._candidates, key=lambda candidate: candidate.worth * self._novelty(candidate.features))
+        best = max(self._candidates, key=self._score)
         self._candidates.remove(best)
         self._last = best.features
         self._count(1.0)
@@ -65,13 +68,16 @@ class Selector:
         for feature in self._last:
             self._chosen[feature] = self._chosen.get(feature, 0) + change
 
-    def _weight(self, trait: str) -> float:
-        own = zlib.crc32(trait.encode()) % self._part[1] == self._part[0]
-        return (1.0 if own else 0.4) * (3.0 if trait.startswith(_TELLING) else 1.0)
+    def _share(self, trait: str) -> float:
+        return 1.0 if zlib.crc32(trait.encode()) % self._part[1] == self._part[0] else 0.5
 
-    def _novelty(self, features: Features) -> float:
+    def _score(self, candidate: _Candidate) -> float:
         chosen = self._chosen.get
-        return sum(weight / (1 + chosen(feature, 0)) ** 2 for feature, weight in features.items())
+        return candidate.worth * sum(w / (1 + chosen(feature, 0)) ** 2 for feature, w in candidate.features.items())
+
+
+def _stake(trait: str) -> float:
+    return 9.0 if trait.startswith(_RANKS_DIFFER) else 4.0 if trait.startswith(_SPECIALISED) else 1.0
 
 
 def _cost(program: Program) -> float:

@@ -63,6 +63,8 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
     for reply in replies.values():
         if reply["error"] and reply["status"] == "missing":
             return Judgement("unsupported", reply["error"]["message"], outcome=outcome)
+        if reply["error"] and reply["status"] == "oversized":
+            return Judgement("unknown", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "setup":
             return Judgement(
                 "unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome

@@ -129,13 +129,17 @@ def _render_round(
     draft.reused = "reuse" in shared.taken or late
     if kind(draft.dtype) == "float":
         through = all(op.differentiable for op in ops)
-        draft.grad = shared.choose("grad", ["none", "weights", *(["inputs"] * through)], 0.45 if through else 0.25)
+        # Training graphs go through more passes, most of which act on several calls.
+        chance = 0.55 if len(ops) > 1 else 0.45 if through else 0.2
+        draft.grad = shared.choose("grad", ["none", "weights", *(["inputs"] * through)], chance)
     draft.wide = draft.grad == "none" and shared.choose("values", ("plain", "wide"), 0.45) == "wide"
     traits: list[set[str]] = []
     for index, (call, op, choices) in enumerate(zip(case.calls, ops, own, strict=True)):
         found = _render_call(draft, op, call.shape, choices, first=index == 0)
         if "source" in choices.taken:  # a real result may keep strides that the oracle's does not
             found |= _STRIDE_TRAITS & set().union(*traits)
+        if index and (call.op, call.shape) == (case.calls[index - 1].op, case.calls[index - 1].shape):
+            found.add("repeated")
         if "strided" in found:
             draft.refusals.append(_LAYOUT_REFUSAL)
         traits.append(found | {f"ndim={len(call.shape)}"})

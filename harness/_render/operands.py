@@ -55,6 +55,8 @@ class Operands:
                 self.traits.add("gaps")
             if len({tensor.stride() for tensor in tensors}) > 1:
                 self.traits.add("mixed_strides")
+            if "gaps" not in self.traits and len({tuple(order) for order in orders}) > 1:
+                self.traits.add("mixed_order")
         return Operand(name, ranks)
 
     def flowing(self, shapes: Sequence[Shape], *, isolated: bool) -> Operand:

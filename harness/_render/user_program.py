@@ -2,7 +2,6 @@
 
 import ast
 import symtable
-import tokenize
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from harness._errors import ConformError
 from harness._judge.compare import unpack
 from harness._render.program import Expected, Program, Role
 from harness._run.outcome import Outcome
+from harness._userfile import read_python
 
 # The defaults of torch.testing.assert_close, as (rtol, atol).
 _TOLERANCES = {
@@ -54,14 +54,8 @@ class _Shown(str):
 
 def read_source(path: Path) -> str:
     """The file's text, less any `if __name__ == "__main__"` block, which a repro must not run."""
-    try:
-        with tokenize.open(path) as file:
-            source = file.read()
-        tree = ast.parse(source, str(path))
-    except OSError as error:
-        raise ConformError(f"cannot read {path} ({error.strerror}); check the path") from error
-    except (SyntaxError, ValueError) as error:
-        raise ConformError(f"{path} is not valid Python ({error}); fix it") from error
+    source = read_python(path)
+    tree = ast.parse(source)
     lines = source.split("\n")
     for node in tree.body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":

@@ -28,7 +28,8 @@ class Channel:
             else:
                 self._socket = socket.create_server((host, int(port)), backlog=128)
         except OSError as error:
-            raise ConformError(f"cannot listen on {address} ({error.strerror}); choose another --listen") from error
+            remedy = "set TMPDIR to another folder" if self._local else "choose another --listen"
+            raise ConformError(f"cannot listen on {address} ({error.strerror}); {remedy}") from error
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:

@@ -105,6 +105,8 @@ class Executor:
                 return Judgement("unsupported", f"{self._backend.label} cannot run this program")
             if judgement.verdict == "wrong":
                 self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
+            if outcome.oversized:
+                return judgement
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
             # SIGKILL and SIGTERM come from outside, unless they come every time.
             outside = any(code in (-signal.SIGKILL, -signal.SIGTERM) for code in outcome.deaths.values())
@@ -117,4 +119,5 @@ class Executor:
                 return judgement
             doubts.append(judgement)
             self.pool.refresh()
-        return Judgement("unknown", f"no stable outcome in {_ATTEMPTS} attempts")
+        last = f"; the last: {doubts[-1].message}" if doubts else ""
+        return Judgement("unknown", f"no stable outcome in {_ATTEMPTS} attempts{last}")

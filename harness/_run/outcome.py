@@ -17,3 +17,7 @@ class Outcome:
     @property
     def compiled_anew(self) -> bool:
         return any(reply["compiles"] for reply in self.replies.values())
+
+    @property
+    def oversized(self) -> bool:
+        return any(reply["status"] == "oversized" for reply in self.replies.values())

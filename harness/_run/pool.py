@@ -73,7 +73,9 @@ class Pool:
             if outcome.deaths or outcome.stuck:
                 self._stop_workers(outcome)
                 return outcome
-            if any(reply["status"] in ("raised", "setup") or reply["unfinished_work"] for reply in replies):
+            if any(
+                reply["status"] in ("raised", "setup", "oversized") or reply["unfinished_work"] for reply in replies
+            ):
                 self._grouped = False
             megabytes = max(reply["megabytes"] for reply in replies)
             self._first_megabytes = self._first_megabytes or megabytes

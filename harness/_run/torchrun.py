@@ -6,24 +6,21 @@ import os
 import queue
 import secrets
 import shlex
-import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
 from harness._run.channel import Channel
 from harness._run.probe import BOOT, worker_environment
+from harness._run.scratch import Scratch
 from harness._settings import Plan
 from harness._worker import wire
 
 START_SECONDS = 600
-_SOCKET_PATH_LIMIT = 70  # of about 108 bytes, leaving room for the folder and file names
 
 
 class Lost(Exception):
@@ -37,13 +34,13 @@ class Torchrun:
         self._processes = backend.processes(ranks)
         self.supervisors: dict[int, Connection] = {}
         self._unfinished_warm_up = True
-        short = len(tempfile.gettempdir()) < _SOCKET_PATH_LIMIT
-        self.private = Path(tempfile.mkdtemp(prefix="conform-", dir=None if short else "/tmp"))  # mode 0700
+        self._scratch = Scratch()
+        self.private = self._scratch.path
         secret = os.environ[wire.SECRET_VARIABLE] if self._nodes > 1 else secrets.token_hex(32)
         try:
             self.channel = Channel(plan.options.listen or str(self.private / "control"), secret.encode())
         except ConformError:
-            shutil.rmtree(self.private)
+            self._scratch.remove()
             raise
         variables = worker_environment(plan.python, plan.device) | {wire.SECRET_VARIABLE: secret}
         own = backend.environment(slot, plan.jobs, plan.environment["devices"])
@@ -148,4 +145,4 @@ class Torchrun:
                 self.process.wait(5)  # the other nodes leave through this node's store
         self.process.kill()  # supervisors and workers die with their parents
         self.process.wait()
-        shutil.rmtree(self.private, ignore_errors=True)
+        self._scratch.remove()

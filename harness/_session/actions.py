@@ -36,7 +36,8 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
             passed = None
             break
         # A clear refusal mends a silent fault, on a backend that is known to have had it.
-        refused_now = judgement.detail and entry.backends and "error" not in entry.verdicts
+        was_silent = entry.backends and "error" not in entry.verdicts
+        refused_now = judgement.detail and (was_silent or entry.fix in bench.applied_fixes)
         if judgement.verdict == "unsupported" and not refused_now:
             return done
         if judgement.verdict != "graph-break":
@@ -86,5 +87,7 @@ def _returned(judgement: Judgement) -> bool:
 
 
 def _unusable(bench: Bench, path: Path, judgement: Judgement) -> TaskError:
+    if judgement.outcome.oversized:
+        return TaskError(f"{path}: {judgement.message}; return less, or use smaller inputs")
     cause = judgement.message.removeprefix("the arguments could not be built: ")
     return TaskError(f"{path} failed on import, or in `inputs` or `expected` ({cause}); fix it for {bench.plan.python}")

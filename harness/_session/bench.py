@@ -43,12 +43,12 @@ class Bench:
         self.pool = Pool(plan, self.backend, slot, say, self._workers_joined)
         self.executor = Executor(self.pool, self.backend, plan.timeout, self.notice)
         self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
-        self.spent: Counter[tuple[bool, str]] = Counter()  # milliseconds, by whether Dynamo traces it and by mode
+        self.spent: Counter[tuple[bool, str]] = Counter()  # ms of search, by whether Dynamo traces it and by mode
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
         self.applied_fixes: list[str] = []
         self.entries = entries
-        self._blame_seconds = 0.0
+        self.triage_seconds = self._blame_seconds = 0.0
         self._described: set[str] = set()
         self._sizes_joined: set[int] = set()
 
@@ -73,6 +73,10 @@ class Bench:
 
     def in_range(self, entry: Entry) -> bool:
         return entry.covers_backend(self.plan.transport) and entry.covers_release(self.plan.environment["torch"])
+
+    def search_clock(self) -> float:
+        """It stands still during triage: an item that finds faults must not search less for it."""
+        return time.monotonic() - self.triage_seconds
 
     def out_of_time(self) -> bool:
         budget = self.plan.budget
@@ -127,12 +131,13 @@ class Bench:
         return program, seen
 
     def settle(self, program: Program, mode: str, judgement: Judgement, seconds: float) -> None:
-        finding = None
+        finding, started = None, time.monotonic()
         try:
             if judgement.is_fault:
                 finding = self.triager.attribute(Failure(program, mode, judgement))
                 self.hit.add(finding)
         finally:  # an interrupt while shrinking must not lose the verdict
+            self.triage_seconds += time.monotonic() - started
             self._record(writer.RESULTS, program, mode, judgement, seconds, finding)
 
     def notice(self, text: str) -> None:

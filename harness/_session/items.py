@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 
+from harness._cache import prune_compile_caches
 from harness._draw.catalog import load_catalog
 from harness._errors import ConformError
 from harness._session.actions import TaskError
@@ -22,6 +23,7 @@ from harness._settings import Plan
 from harness._triage.known import load_known
 
 ANCHOR = Path(__file__).resolve().with_name("pytest.ini")
+_PRUNING_SECONDS = 300
 _REPORT_SECONDS = 2  # kept back from the budget
 
 
@@ -36,6 +38,7 @@ class Workload:
         self.bench: Bench | None = None
         self._searches: list[Task] = []
         self._companions: list[str] = []
+        self._next_pruning = 0.0
         self._mine: list[Task] = []  # the searches of this shard
 
     def attach(self, plan: Plan, terminal: Terminal) -> None:
@@ -73,6 +76,9 @@ class Workload:
         bench = self.bench
         assert bench is not None
         bench.hit.clear()
+        if time.monotonic() >= self._next_pruning:
+            prune_compile_caches()
+            self._next_pruning = time.monotonic() + _PRUNING_SECONDS
         if task.action:
             task.action(bench)
         else:
@@ -90,11 +96,14 @@ class Workload:
         if plan.budget is None:
             searches = within_reach(self._searches)
             traced = [self.catalog[each.op].traced for each in searches]
-            return Allowance(None, quick_counts(plan.modes, traced, searches.index(task), bench.backend.pace))
+            return Allowance(quick_counts(plan.modes, traced, searches.index(task), bench.backend.pace))
         # A share of what is left, so that time lost to shrinking is made up evenly.
         weights = self._weights(within_reach(self._mine[self._mine.index(task) :]))
         left = plan.started + plan.budget - _REPORT_SECONDS - time.time()
-        return Allowance(time.time() + left * min(1.0, plan.jobs * weights[0] / sum(weights)), {})
+        share = left * min(1.0, plan.jobs * weights[0] / sum(weights))
+        # Later items will need triage too, and keep at least half of their time.
+        searching = 1 - min(0.3, bench.triage_seconds / (time.time() - plan.started)) * (1 - share / max(left, 1))
+        return Allowance(seconds=share * searching, deadline=time.time() + (share + left) / 2)
 
     def _weights(self, tasks: Sequence[Task]) -> list[float]:
         return [TRACED_WEIGHT if self.catalog[task.op].traced else 1.0 for task in tasks]

@@ -14,7 +14,7 @@ from harness._store.records import Run, Status
 
 def begin(plan: Plan) -> Plan:
     options = plan.options
-    folder = writer.create_folder(options.out)
+    folder = writer.create_run_folder(options.out)
     settings = {
         "profile": options.profile,
         "world_sizes": plan.world_sizes,

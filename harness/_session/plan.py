@@ -3,7 +3,6 @@
 import os
 import re
 import time
-import tokenize
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
@@ -27,6 +26,7 @@ from harness._run.probe import (
 )
 from harness._settings import PROFILES, Options, Plan, fresh_seed
 from harness._store.reader import StoredRun
+from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
 
 OLDEST, NEWEST = (2, 8), (2, 16)
@@ -39,7 +39,7 @@ def make_plan(options: Options) -> Plan:
     if options.cases_from:
         options = _with_stored_defaults(options, StoredRun.open(options.cases_from))
     python = find_interpreter(options.python or active_interpreter())
-    preload = _read_preload(options.preload)
+    preload = (read_python(Path(options.preload)), str(Path(options.preload).resolve())) if options.preload else None
     device = options.device or "cpu"
     if device in ("xla", "tpu") and options.backend not in (None, "xla"):
         raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
@@ -106,20 +106,6 @@ def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
         cases=options.cases or settings.get("cases"),
         seed=stored.run.seed if options.seed is None else options.seed,
     )
-
-
-def _read_preload(name: str | None) -> tuple[str, str] | None:
-    if name is None:
-        return None
-    try:
-        with tokenize.open(name) as file:
-            source = file.read()
-        compile(source, name, "exec")
-    except OSError as error:
-        raise ConformError(f"cannot read --preload {name} ({error.strerror}); check the path") from error
-    except (SyntaxError, ValueError) as error:
-        raise ConformError(f"--preload {name} is not valid Python ({error}); fix it") from error
-    return source, str(Path(name).resolve())
 
 
 def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:

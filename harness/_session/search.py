@@ -1,14 +1,12 @@
 """The search inside one item: an operation at one world size."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 
-from harness._case import Case
 from harness._draw.selection import Selector
 from harness._draw.strategy import Space, stream
+from harness._draw.survey import survey
 from harness._draw.variants import variants
 from harness._modes import EAGER, uses_inductor
 from harness._render.builder import render
@@ -16,11 +14,10 @@ from harness._render.program import Program
 from harness._session.bench import Bench
 from harness._session.shares import Allowance, time_share
 
-_LEAST_CHOICE = 24  # candidates to choose a compiled case from
-_SCREENING = 40  # eager cases first: they find the loud faults, which compiles can then avoid
+_LEAST_CHOICE = 16  # candidates to choose a compiled case from
+_SCREENING = 100  # eager cases first: they find the loud faults, which compiles can then avoid
 _MORE_DATA = 2  # cases through each static graph
 _MORE_SHAPES = {"quick": 8, "budget": 48}  # cases through each dynamic graph
-_LONGEST_CHARGE = 5.0  # seconds; shrinking a new finding must not starve the mode that found it
 
 
 def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], allowance: Allowance) -> None:
@@ -34,35 +31,50 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
             bench.check(program, mode)
         return
     part = plan.world_sizes.index(world_size), len(plan.world_sizes)
-    selectors = {mode: Selector(partial(_blind, bench, mode), part) for mode in plan.modes if mode != EAGER}
-    not_run_eagerly: deque[Case] = deque(maxlen=_LEAST_CHOICE)
+    drawn = _interleaved(survey(space, plan.seed, (0, 1) if allowance.deadline else part), drawn)
+    selectors = {mode: Selector(part, uses_inductor(mode)) for mode in plan.modes if mode != EAGER}
 
-    def draw() -> Program | None:
-        if program := next(drawn, None):
-            for selector in selectors.values():
-                selector.offer(program)
-        return program
+    def screen_one() -> bool:
+        """Eager is nearly free, and tells which cases a compile would be wasted on."""
+        if (program := next(drawn, None)) is None:
+            return False
+        judgement = bench.check(program, EAGER) if EAGER in plan.modes else None
+        stopped = judgement is not None and judgement.verdict not in ("pass", "wrong")
+        for mode, selector in selectors.items():
+            selector.offer(program, 0.1 if _blind(bench, mode, program) else 0.3 if stopped else 1.0)
+        return True
 
-    def next_program(mode: str) -> Program | None:
-        if mode == EAGER:
-            return render(not_run_eagerly.popleft(), bench.catalog) if not_run_eagerly else draw()
-        while len(selectors[mode]) < _LEAST_CHOICE and (program := draw()):
-            assert program.case is not None
-            not_run_eagerly.append(program.case)
-        return render(selectors[mode].take(), bench.catalog) if selectors[mode] else None
+    def compile_one(mode: str) -> bool:
+        while len(selectors[mode]) < _LEAST_CHOICE and screen_one():
+            pass
+        if not selectors[mode]:
+            return False
+        program = render(selectors[mode].take(), bench.catalog)
+        judgement = bench.check(program, mode)
+        if not program.must_reject:
+            if not judgement or judgement.verdict != "pass":
+                selectors[mode].wasted()
+            elif program.traceable and backend.reuses_graphs:
+                _sweep(bench, program, mode, allowance)
+        return True
 
     traced = bench.catalog[op].traced
     for mode in _schedule(bench, traced, allowance):
-        started = time.monotonic()
-        if (chosen := next_program(mode)) is None:
+        started = bench.search_clock()
+        if not (screen_one() if mode == EAGER else compile_one(mode)):
             return
-        judgement = bench.check(chosen, mode)
-        if mode != EAGER and not chosen.must_reject:
-            if not judgement or judgement.verdict != "pass":
-                selectors[mode].wasted()
-            elif chosen.traceable and backend.reuses_graphs:
-                _sweep(bench, chosen, mode, allowance)
-        bench.spent[traced, mode] += int(1000 * min(time.monotonic() - started, _LONGEST_CHARGE))
+        while bench.triager.leads:
+            bench.check(*bench.triager.leads.pop())
+        bench.spent[traced, mode] += int(1000 * (bench.search_clock() - started))
+
+
+def _interleaved(first: Iterator[Program], second: Iterator[Program]) -> Iterator[Program]:
+    """In turns while the first lasts, so that an item with little time has some of each."""
+    seen = set()
+    for program in chain(chain.from_iterable(zip(first, second, strict=False)), second):
+        if program.id not in seen:
+            seen.add(program.id)
+            yield program
 
 
 def _sweep(bench: Bench, compiled: Program, mode: str, allowance: Allowance) -> None:
@@ -87,12 +99,13 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
         yield from (mode for mode in modes for _ in range(allowance.counts[mode]))
         return
     yield modes[0]  # however late the run is, no item passes without a case
-    halfway = (time.time() + allowance.deadline) / 2
+    started = bench.search_clock()
     for number in count(1):
-        if time.time() >= allowance.deadline:
+        used = bench.search_clock() - started
+        if used >= allowance.seconds or time.time() >= allowance.deadline:
             return
         # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
-        if number < _SCREENING and EAGER in modes and time.time() < halfway:
+        if number < _SCREENING and EAGER in modes and used < allowance.seconds / 2:
             yield EAGER
         else:
             yield min(modes, key=lambda mode: bench.spent[traced, mode] / time_share(mode, traced))

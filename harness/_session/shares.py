@@ -1,7 +1,7 @@
 """How a run's effort is shared among its items and modes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harness._modes import EAGER, uses_inductor
 
@@ -12,7 +12,7 @@ _QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}
 _UNTRACED = {"eager": 0.8, "traced": 0.06, "inductor": 0.04}
 # A run with a budget: shares of an item's time, by whether Dynamo traces its operation.
 _TIME = {
-    True: {"eager": 0.16, "traced": 0.42, "inductor": 0.42},
+    True: {"eager": 0.16, "traced": 0.48, "inductor": 0.36},
     False: {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
 }
 _VARIANT_SHARE = 1 / 4  # of plain Inductor's, for each of its variants
@@ -21,10 +21,11 @@ TRACED_WEIGHT = 5.0  # a traced item's time, as a multiple of another's
 
 @dataclass(frozen=True)
 class Allowance:
-    """Either a deadline, or a number of cases for each mode."""
+    """A number of cases for each mode; or else seconds of search, with a deadline that also counts triage."""
 
-    deadline: float | None
-    counts: Mapping[str, int]
+    counts: Mapping[str, int] = field(default_factory=dict)
+    seconds: float = 0.0
+    deadline: float | None = None
 
 
 def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: float) -> dict[str, int]:

@@ -14,7 +14,11 @@ from harness._errors import ConformError
 RESULTS, SKIPPED, FINDINGS, NOTES = "results.jsonl", "skipped.jsonl", "findings.jsonl", "notes.jsonl"
 
 
-def create_folder(out: str | None, prefix: str = "") -> Path:
+def create_run_folder(out: str | None) -> Path:
+    return create_folder(out, first_file=RESULTS)
+
+
+def create_folder(out: str | None, prefix: str = "", *, first_file: str = "summary.md") -> Path:
     """Claims an empty folder. Without `out` it is a new one in reports/, which `latest` then points at."""
     try:
         if out is None:
@@ -27,7 +31,7 @@ def create_folder(out: str | None, prefix: str = "") -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise FileExistsError
-        (folder / RESULTS).touch(exist_ok=False)  # of two runs that race for a folder, one fails here
+        (folder / first_file).touch(exist_ok=False)  # of two runs that race for a folder, one fails here
     except FileExistsError:
         raise ConformError(f"{out or 'reports'} is in use or not an empty folder; give --out a new one") from None
     except OSError as error:

@@ -62,6 +62,7 @@ class Triager:
         self._plan, self._executor, self._catalog, self.known = plan, executor, catalog, known
         self._on_new, self._on_known, self._out_of_time = on_new, on_known, out_of_time
         self.learned: list[Entry] = []  # drafted for this run's new findings, so that each is shrunk once
+        self.leads: list[tuple[Program, str]] = []  # for the search to check next
         self._reported: set[str] = set()
         self._cheap_modes = [mode for mode in ladder if mode in (EAGER, "aot_eager", "openxla")]
 
@@ -120,7 +121,7 @@ class Triager:
         reduced, any_operation = None, False
         if failure.program.case and hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
-            if general := self._in_plainest_operation(failure, tries):
+            if general := self._in_typical_operation(failure, tries):
                 any_operation, (_, failure) = True, self._shrink(general, tries)
         minimal = reduced is not None and not self._out_of_time()
         failure = self._cheapest(failure, tries)
@@ -150,18 +151,22 @@ class Triager:
         if name not in self._reported:
             self._reported.add(name)
             self._on_new(Diagnosis(name, failure, by_mode, hit_rate, minimal, entry))
+            # A case that one mode cannot take is a likely place for another mode's own fault.
+            for mode in self._cheap_modes:
+                if program.case and mode not in modes and mode in by_mode and by_mode[mode].is_fault:
+                    self.leads.append((program, mode))
         return name
 
-    def _in_plainest_operation(self, failure: Failure, tries: int) -> Failure | None:
-        """The same failure with other operations in the same places, if its cause is not in the operation: an error
-        from code that they share, or ranks that fall out of step in a program of several."""
+    def _in_typical_operation(self, failure: Failure, tries: int) -> Failure | None:
+        """The same failure with the typical operation in every place, if its cause is not in the operation: an error
+        from code that many share, or ranks that fall out of step in a program of several."""
         case, judgement = failure.program.case, failure.judgement
         assert case is not None
         out_of_step = len(case.calls) > 1 and judgement.verdict in _OUT_OF_STEP
-        if not (out_of_step or (judgement.verdict == "error" and judgement.where)) or self._out_of_time():
+        typical = next((op.name for op in self._catalog.values() if op.typical), None)
+        if not typical or not (out_of_step or (judgement.verdict == "error" and judgement.where)):
             return None
-        plainest = min(self._catalog.values(), key=lambda op: (not op.traced, not op.differentiable, len(op.name)))
-        program = self._render(replace(case, calls=tuple(replace(call, op=plainest.name) for call in case.calls)))
+        program = self._render(replace(case, calls=tuple(replace(call, op=typical) for call in case.calls)))
         if program is None or program.id == failure.program.id:
             return failure if program and out_of_step else None
         found = Failure(program, failure.mode, self.repeat(program, failure.mode, tries, confirm=False))

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import types
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def count_graph_runs() -> None:
     OutputGraph.call_user_compiler = counting  # type: ignore[method-assign]
 
 
+class _TooLarge(Exception):
+    pass
+
+
 class Runner:
     def __init__(self, backend: Backend, device: Any) -> None:
         self._backend = backend
@@ -71,6 +76,7 @@ class Runner:
             reply["status"] = "returned"
         except (Exception, SystemExit) as error:
             reply["error"], self._loaded = _describe(error), None
+            reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
         reply["compiles"] = _counter.compiles
         self._compiles += _counter.compiles
         reply["unfinished_work"] = torch._C._distributed_c10d._get_work_registry_size() > 0
@@ -110,7 +116,9 @@ class Runner:
     def _record(self, observe: Any) -> dict[str, wire.Packed | str]:
         def consume() -> dict[str, Any]:
             # Copy on the device before synchronising, so that a missing wait shows as stale data.
-            return {name: _snapshot(value) for name, value in observe().items()}
+            observed = observe()
+            _check_size(observed.values())
+            return {name: _snapshot(value) for name, value in observed.items()}
 
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
@@ -132,6 +140,12 @@ def _exists(dotted: str) -> bool:
     except AttributeError:
         return False
     return True
+
+
+def _check_size(values: Iterable[Any]) -> None:
+    size = sum(value.numel() * value.element_size() for value in values if isinstance(value, torch.Tensor))
+    if size > wire.MAX_RESULT_BYTES:
+        raise _TooLarge(f"{size >> 20} MB of results on one rank is past the limit of {wire.MAX_RESULT_BYTES >> 20} MB")
 
 
 def _snapshot(value: Any) -> Any:

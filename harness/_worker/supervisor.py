@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from harness._backends import make_backend
-from harness._cache import cache_root
+from harness._cache import compile_caches
 from harness._worker import wire
 
 _LOG_BYTES = 16_000
@@ -56,7 +56,7 @@ def main(address: str) -> None:
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface} if interface else {}
     for name, value in {**defaults, **setup["environment"]}.items():
         os.environ.setdefault(name, value)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compile" / setup["cache"])
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_caches() / setup["cache"])
     backend = make_backend(setup["device"], setup["transport"])
     backend.warm(setup["modes"])
     gc.freeze()  # else each worker's first collection copies every page

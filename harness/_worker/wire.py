@@ -7,6 +7,7 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, Literal, TypedDict
 
 SECRET_VARIABLE = "CONFORM_SECRET"
+MAX_RESULT_BYTES = 1 << 30  # from one rank in one call; the driver holds every rank's, twice
 # What a rank sees when its peer has gone: a symptom, never the cause.
 PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 
@@ -48,7 +49,7 @@ class Packed(TypedDict):
 
 
 class Reply(TypedDict):
-    status: Literal["returned", "raised", "setup", "missing"]
+    status: Literal["returned", "raised", "setup", "missing", "oversized"]
     calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
     graphs: list[int]  # how many compiled graphs ran in each call
     compiles: int

@@ -42,6 +42,21 @@ def _install_permute_any_shape(patcher: Patcher) -> None:
     patcher.function(["permute_tensor"], ["self", "src_dst"], wrap)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _ranks_of(name: Any) -> list[int]:
+    return dist.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(name))
+
+
+def _install_permute_group_name(patcher: Patcher) -> None:
+    def wrap(original: Function) -> Function:
+        def permute(self: torch.Tensor, src_dst: Any, group: Any, *rest: Any, **keywords: Any) -> Any:
+            return original(self, src_dst, _ranks_of(group) if isinstance(group, str) else group, *rest, **keywords)
+
+        return permute
+
+    patcher.function(["permute_tensor"], ["self", "src_dst", "group"], wrap)
+
+
 def _install_coalesced_input_list(patcher: Patcher) -> None:
     def wrap(original: Function) -> Function:
         def reduce_scatter(inputs: Any, *rest: Any, **keywords: Any) -> Any:
@@ -101,6 +116,12 @@ PERMUTE_ANY_SHAPE = Fix(
     "permute_tensor takes tensors of any shape",
     lambda: _unless_source_has(funcol.permute_tensor, "= self.numel()"),
     _install_permute_any_shape,
+)
+PERMUTE_GROUP_NAME = Fix(
+    "permute_group_name",
+    "permute_tensor takes a group's name",
+    lambda: _unless_source_has(funcol.permute_tensor, "_expand_group("),
+    _install_permute_group_name,
 )
 COALESCED_INPUT_LIST = Fix(
     "coalesced_input_list",

@@ -8,7 +8,17 @@ from pathlib import Path
 from harness._errors import ConformError
 
 _HERE = Path(__file__).parent
-_MODULES = ("_patching", "_forms", "_stacked", "_outputs", "_arguments", "_memory", "_registry")
+_MODULES = (
+    "_patching",
+    "_forms",
+    "_stacked",
+    "_outputs",
+    "_arguments",
+    "_memory",
+    "_lowerings",
+    "_autograd",
+    "_registry",
+)
 _TARGET = "distributed/_functional_collectives.py"
 _HEADER = '''"""Fixes for PyTorch's collectives, written by `conform fix --export`. It needs only torch.
 

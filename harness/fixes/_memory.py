@@ -11,18 +11,8 @@ _REDUCING_METHODS = [
     *("allreduce", "allreduce_coalesced", "reduce", "reduce_scatter", "_reduce_scatter_base"),
     *("reduce_scatter_single", "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
 ]
-_MOVING_METHODS = [
-    *(
-        "broadcast",
-        "scatter",
-        "gather",
-        "gather_single",
-        "allgather",
-        "allgather_coalesced",
-        "_allgather_base",
-    ),
-    *("all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
-]
+# Gloo's all-gathers mind strides already.
+_MOVING_METHODS = ["broadcast", "scatter", "gather", "alltoall_base", "all_to_all_single"]
 _REDUCING_OPS = [
     *("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
     *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),

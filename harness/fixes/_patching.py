@@ -33,6 +33,10 @@ class Patcher:
         self._undo.append(functools.partial(setattr, owner, name, vars(owner).get(name) or getattr(owner, name)))
         setattr(owner, name, value)
 
+    def item(self, table: dict[Any, Any], key: Any, value: object) -> None:
+        self._undo.append(functools.partial(table.__setitem__, key, table[key]))
+        table[key] = value
+
     def function(self, names: Sequence[str], parameters: Sequence[str], wrap: Callable[[Function], Function]) -> None:
         """Wrap the first of these functional collectives that exists. It must start with `parameters`."""
         name = next((name for name in names if hasattr(funcol, name)), names[0])
@@ -46,8 +50,7 @@ class Patcher:
         # Older releases hand Dynamo the function itself, not its name.
         remaps: dict[Any, Any] = funcol.traceable_collective_remaps
         for key in [key for key, value in remaps.items() if value is original]:
-            self._undo.append(functools.partial(remaps.__setitem__, key, original))
-            remaps[key] = wrapper
+            self.item(remaps, key, wrapper)
 
     def gloo_methods(self, names: Sequence[str], call: Function) -> None:
         """Send Gloo's calls of these ProcessGroup methods to `call(method, group, *arguments)`.
@@ -81,9 +84,7 @@ class Patcher:
                 _KERNELS[name, device] = functools.partial(op._op_dk, composite)
                 library.impl(name, functools.partial(_run_kernel, name, device), device)
                 self._undo += [library._destroy, functools.partial(_KERNELS.pop, (name, device))]
-            inner = _KERNELS[name, device]
-            self._undo.append(functools.partial(_KERNELS.__setitem__, (name, device), inner))
-            _KERNELS[name, device] = functools.partial(call, inner)
+            self.item(_KERNELS, (name, device), functools.partial(call, _KERNELS[name, device]))
 
 
 # The dispatcher takes one kernel for each op and device, so fixes that share one are chained here.

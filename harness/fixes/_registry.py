@@ -12,8 +12,11 @@ from harness.fixes._arguments import (
     NEGATIVE_GATHER_DIM,
     NESTED_RANKS,
     PERMUTE_ANY_SHAPE,
+    PERMUTE_GROUP_NAME,
     XLA_REDUCE_OPS,
 )
+from harness.fixes._autograd import NN_GRADIENTS, NN_OUTPUTS
+from harness.fixes._lowerings import INDUCTOR_BOOLS
 from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_COMPLEX, GLOO_STRIDES, SCALAR_GATHER
 from harness.fixes._outputs import CHECKED_OUTPUTS
 from harness.fixes._patching import Patcher, UnexpectedTorch
@@ -24,7 +27,8 @@ _FIXES = {
     for fix in (
         GLOO_COMPLEX,  # first, so that it sees 0-d tensors after scalar_gather has lifted them
         *(STACKED_GATHER, STACKED_REDUCE_SCATTER, CHECKED_OUTPUTS, SCALAR_GATHER, NEGATIVE_GATHER_DIM),
-        *(PERMUTE_ANY_SHAPE, COALESCED_INPUT_LIST, NESTED_RANKS, BROADCAST_LAYOUTS),
+        *(PERMUTE_ANY_SHAPE, PERMUTE_GROUP_NAME, COALESCED_INPUT_LIST, NESTED_RANKS),
+        *(BROADCAST_LAYOUTS, INDUCTOR_BOOLS, NN_OUTPUTS, NN_GRADIENTS),
         *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, XLA_REDUCE_OPS),
     )
 }

@@ -6,7 +6,7 @@ import torch
 import torch.distributed._functional_collectives as funcol
 
 from harness.fixes._forms import _gather_views, _joined_shapes, _reject_shape, _scatter_views, _size_of_group
-from harness.fixes._patching import Fix, Function, Patcher, already_right, meta, without_gloo
+from harness.fixes._patching import Fix, Function, Patcher, already_right, meta, tensors_in, without_gloo
 
 
 def _install_stacked_gather(patcher: Patcher) -> None:
@@ -71,7 +71,15 @@ def _install_gloo_stacked(patcher: Patcher) -> None:
         return method(group, output, lift(input, output, group.size()), *rest)
 
     def reduce_scatter(method: Function, group: Any, output: Any, input: Any, *rest: Any) -> Any:
-        return method(group, lift(output, input, group.size()), input, *rest)
+        output = lift(output, input, group.size())
+        # Gloo's own checks of these abort the process on older releases.
+        for block, whole in zip(tensors_in(output), tensors_in(input), strict=True):
+            if whole.dtype != block.dtype or whole.shape != _joined_shapes(block, group.size(), 0)[0]:
+                raise ValueError(
+                    f"An input of dtype {whole.dtype} and shape {tuple(whole.shape)} is not {group.size()} blocks "
+                    f"like the output, of dtype {block.dtype} and shape {tuple(block.shape)}"
+                )
+        return method(group, output, input, *rest)
 
     gathers = [
         "_allgather_base",
