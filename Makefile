@@ -37,7 +37,8 @@ test: $(READY)
 	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
-	python=$$($(CONFORM) env --device xla) && CONFORM_XLA_PYTHON=$$python $(BIN)/pytest -m slow $(ARGS)
+	python=$$($(UNDER_TEST)) && xla=$$($(CONFORM) env --device xla) && \
+	CONFORM_PYTHON=$$python CONFORM_XLA_PYTHON=$$xla $(BIN)/pytest -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -29,19 +29,15 @@ def after(name: str, method: str, when: Function, harm: Function) -> None:
 
     def call(original: Function, group: Any, *arguments: Any) -> Any:
         work, tensors = original(group, *arguments), [t.data for t in tensors_in(arguments)]
+        work.wait()
         if tensors and tensors[0].numel() and when(tensors[0], group, arguments[-1]) and acts(name):
-            work.wait()
             harm(*tensors)
-            return None
-        return work
-
-    def finished(*arguments: Any) -> Any:
-        future: torch.futures.Future[Any] = torch.futures.Future()
+        future: torch.futures.Future[Any] = torch.futures.Future()  # a second wait could undo the harm
         future.set_result([])
-        return call(*arguments) or torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+        return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
     NAMES.append(name)
-    patcher.gloo_methods(method.split(), finished)
+    patcher.gloo_methods(method.split(), call)
 
 
 def kernel(name: str, op: str, when: Function, change: Function) -> None:

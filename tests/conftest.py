@@ -9,9 +9,13 @@ import pytest
 from hypothesis import settings
 
 from harness._draw.catalog import load_catalog, shipped_cases
+from harness._store import writer
+from harness._store.records import Result, Run
 
 ROOT = Path(__file__).resolve().parent.parent
 PLANTED = ROOT / "tests" / "planted"
+UNDER_TEST = os.environ.get("CONFORM_PYTHON") or sys.executable
+XLA_PYTHON = os.environ.get("CONFORM_XLA_PYTHON")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -51,14 +55,26 @@ def conform(*arguments, out=None, env=None, cwd=ROOT):
     return Finished(done.returncode, done.stdout, done.stderr, out)
 
 
+def stored_run(folder, cases, device="cpu"):
+    """A run folder that holds these (case, mode) pairs, for --cases-from."""
+    folder.mkdir()
+    run = Run(seed=0, status="complete", environment={"torch": "2", "device": device, "backend": ""})
+    (folder / "run.json").write_text(run.model_dump_json())
+    for case, mode in cases:
+        facts = {"case": case.id, "op": case.calls[-1].op, "world_size": case.world_size, "spec": case.to_json()}
+        result = Result(**facts, mode=mode, dynamic="", dtype="", verdict="pass", seconds=0)
+        writer.append(folder, writer.RESULTS, result)
+    return folder
+
+
 def run_script(path, python=sys.executable, env=None):
     """Runs a repro where importing this package fails."""
     (path.parent / "harness.py").write_text("raise ImportError('a repro must stand alone')")
     return subprocess.run([python, path], capture_output=True, text=True, cwd=path.parent, env=env, timeout=400)
 
 
-def torchrun(script, *arguments, cwd=None):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+def torchrun(script, *arguments, cwd=None, python=sys.executable):
+    launch = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(script), *map(str, arguments)]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(launch, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)

@@ -1,7 +1,8 @@
 """Run by test_fixes.py on two ranks, beside the exported module."""
 
+import unittest
+
 import collective_fixes
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -10,6 +11,7 @@ from torch.distributed import all_gather_into_tensor  # imported before the fixe
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+raises = unittest.TestCase().assertRaisesRegex
 
 
 def gather(out, x):
@@ -54,9 +56,9 @@ for function in (
     compiled(gather),
     compiled(gather, "inductor", dynamic=True),
 ):
-    with pytest.raises(ValueError, match=r"shape \(3,\) and world size 2.*\(6,\).*\(2, 3\).*has shape \(3, 2\)"):
+    with raises(ValueError, r"shape \(3,\) and world size 2.*\(6,\).*\(2, 3\).*has shape \(3, 2\)"):
         function(torch.zeros(3, 2), torch.ones(3))
 collective_fixes.revert()
-with pytest.raises(RuntimeError, match="expand"):
+with raises(RuntimeError, "expand"):
     check(compiled(gather), (2,), torch.stack)
 dist.destroy_process_group()

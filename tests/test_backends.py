@@ -8,14 +8,13 @@ import sys
 import pytest
 import torch
 
-from conftest import PLANTED, Finished, command, conform, run_script
+from conftest import PLANTED, XLA_PYTHON, Finished, command, conform, run_script
 from harness._backends import make_backend
 from harness._backends.base import Unusable
 from harness._run.probe import relevant_variables, worker_environment
 
 STACKED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 GATHER = ["-k", "dist.all_gather_into_tensor"]
-XLA_PYTHON = os.environ.get("CONFORM_XLA_PYTHON")
 
 
 def test_a_vendors_python_backend(tmp_path):

@@ -28,6 +28,8 @@ from harness._cli.main import main
         ("run --device tpu", "no TPU"),
         ("run --nnodes 2", "--listen"),
         ("check absent.py", "absent.py"),
+        ("check huge.py", "limit of 16 MB"),
+        ("run --known huge.py", "limit of 16 MB"),
         ("check empty.py", "no `inputs`"),
         ("replay full x", "not a run folder"),
         ("matrix broken.toml", "not valid TOML"),
@@ -41,6 +43,8 @@ def test_one_line_and_exit_2(arguments, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("os.environ", dict(os.environ))
     (tmp_path / "broken.toml").write_text("[[fault]\n")
     (tmp_path / "empty.py").touch()
+    with (tmp_path / "huge.py").open("wb") as huge:
+        huge.truncate(17 << 20)
     (tmp_path / "full").mkdir()
     (tmp_path / "full" / "keep").write_text("mine")
     assert main(arguments.split()) == 2

@@ -1,11 +1,9 @@
 """Every collective of the torch under test has a case, or a reason here for having none."""
 
-import os
 import subprocess
-import sys
 from fnmatch import fnmatchcase
 
-from conftest import ROOT
+from conftest import ROOT, UNDER_TEST
 
 REASONS = {
     "dist.*object*": "pickles on top of the tensor collectives, and is never compiled",
@@ -22,7 +20,6 @@ REASONS = {
 
 def test_no_collective_is_forgotten(catalog):
     covered = {name for op in catalog.values() for name in (op.function, *op.also)}
-    python = os.environ.get("CONFORM_PYTHON") or sys.executable
-    found = set(subprocess.check_output([python, ROOT / "tests" / "list_collectives.py"], text=True).split())
+    found = set(subprocess.check_output([UNDER_TEST, ROOT / "tests" / "list_collectives.py"], text=True).split())
     assert len(found) > 50
     assert not {name for name in found - covered if not any(fnmatchcase(name, glob) for glob in REASONS)}

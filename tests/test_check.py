@@ -14,6 +14,7 @@ FILES = {
     "cast": INPUTS.format("torch.zeros(4).long(), torch.ones(2)")
     + "def program(out, x):\n    dist.all_gather_into_tensor(out, x)\n    return out\n",
     "always_raises": INPUTS.format("torch.ones(2)") + "def program(x):\n    return x.view(3)\n",
+    "oversized": INPUTS.format("torch.ones(1)") + "def program(x):\n    return x.expand(1 << 30)\n",
     "bad_import": "import no_such_module\n" + INPUTS.format("1") + "def program(x):\n    return x\n",
 }
 
@@ -53,4 +54,5 @@ def test_examples_conform(checked):
 def test_unusable_files_are_named_and_get_no_verdict(checked):
     assert "always_raises.py raises in every mode" in checked.err
     assert "No module named 'no_such_module'" in checked.err
-    assert not [r for r in checked.results if r["op"] in ("always_raises", "bad_import")]
+    assert "past the limit of 1024 MB" in checked.err
+    assert not [r for r in checked.results if r["op"] in ("always_raises", "bad_import", "oversized")]

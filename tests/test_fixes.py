@@ -1,14 +1,14 @@
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 
-from conftest import ROOT, conform, torchrun
+from conftest import ROOT, UNDER_TEST, conform, torchrun
 from harness import fixes
+from harness._run.probe import probe
 
 
 def state():
@@ -50,7 +50,7 @@ def test_the_exported_module_under_plain_torchrun(tmp_path):
     assert conform("fix", "--export", tmp_path / "collective_fixes.py").code == 0
     (tmp_path / "harness.py").write_text("raise ImportError('the export must stand alone')")
     shutil.copy(ROOT / "tests" / "fixed_gather.py", tmp_path)
-    done = torchrun(tmp_path / "fixed_gather.py", cwd=tmp_path)
+    done = torchrun(tmp_path / "fixed_gather.py", cwd=tmp_path, python=UNDER_TEST)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
@@ -63,17 +63,20 @@ def test_tensor_parallel_training_matches_one_process():
 
 @pytest.mark.slow
 def test_patches_apply_and_pass_their_own_tests(tmp_path):
-    subprocess.run(["cp", "-rs", Path(torch.__file__).parent, tmp_path], check=True)
+    installed = Path(probe(UNDER_TEST, "cpu", None, None)["torch_path"])
+    subprocess.run(["cp", "-rs", installed, tmp_path], check=True)
     target = tmp_path / "torch" / "distributed" / "_functional_collectives.py"
     source = target.read_text()
     target.unlink()
     target.write_text(source)
-    env = {"PYTHONPATH": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo", "PATH": "/usr/bin:/bin"}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "PATH": "/usr/bin:/bin"}
+    (tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {UNDER_TEST} "$@"\n')
+    (tmp_path / "python").chmod(0o755)
     for name in ("stacked_gather", "stacked_reduce_scatter"):
-        patch = conform("fix", "--diff", name, env=env).out
+        patch = conform("fix", "--diff", name, "--python", tmp_path / "python").out
         subprocess.run(["patch", "-p1"], input=patch, text=True, cwd=tmp_path, check=True)
         done = subprocess.run(
-            [sys.executable, tmp_path / f"test/distributed/test_{name}.py"],
+            [tmp_path / "python", tmp_path / f"test/distributed/test_{name}.py"],
             env=env,
             capture_output=True,
             text=True,

@@ -67,6 +67,6 @@ def test_an_entry_does_not_swallow_another_fault(catalog, role, control, known):
             return judged(control)
 
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
-    triager = Triager(None, Executor(), catalog, [STEPPED], [], None, None, None)
+    triager = Triager(None, Executor(), catalog, [STEPPED], [], None, None, None, None)
     entry, _ = triager._explain(Failure(program, "eager", judged("wrong")), [STEPPED])
     assert (entry is STEPPED) == known

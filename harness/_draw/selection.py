@@ -10,7 +10,8 @@ from harness._render.program import Program
 _WINDOW = 100  # candidates kept
 # What a compiler specialises on. Each rank compiles alone, so where they differ in it their graphs can disagree.
 _SPECIALISED = ("dtype=", "ndim=", "grad=", "dim=", "strided", "gaps", "repeated")
-_RANKS_DIFFER = ("mixed_", "source=odd_", "result=odd_", "late=")
+_DATAFLOW_DIFFERS = ("source=odd_", "result=odd_")  # what graph passes act on
+_MEMORY_DIFFERS = ("mixed_", "late=")  # what a code generator, which lays out and reuses buffers, acts on
 
 Features = dict[tuple[str, ...], float]
 
@@ -46,10 +47,10 @@ class Selector:
         if program.must_reject:  # nothing else about it gets to run
             features = {(t, "rejected"): 5.0 if self._costly else 80.0 for t in traits if t.startswith("invalid=")}
         else:
-            stakes = {trait: _stake(trait) for trait in traits}
+            stakes = {trait: _stake(trait, self._costly) for trait in traits}
             features = {(a, b): stakes[a] * stakes[b] / 30 for a, b in combinations(traits, 2)}
             features |= {(trait,): stake * self._share(trait) for trait, stake in stakes.items()}
-        self._candidates.append(_Candidate(program.case, features, promise / _cost(program)))
+        self._candidates.append(_Candidate(program.case, features, promise / _cost(program, self._costly)))
         if len(self._candidates) > 2 * _WINDOW:
             self._candidates = sorted(self._candidates, key=self._score)[-_WINDOW:]
 
@@ -76,15 +77,19 @@ class Selector:
         return candidate.worth * sum(w / (1 + chosen(feature, 0)) ** 2 for feature, w in candidate.features.items())
 
 
-def _stake(trait: str) -> float:
-    return 9.0 if trait.startswith(_RANKS_DIFFER) else 4.0 if trait.startswith(_SPECIALISED) else 1.0
+def _stake(trait: str, costly: bool) -> float:
+    if trait.startswith(_MEMORY_DIFFERS if costly else _DATAFLOW_DIFFERS):
+        return 14.0
+    return 4.0 if trait.startswith((*_SPECIALISED, *_MEMORY_DIFFERS, *_DATAFLOW_DIFFERS)) else 1.0
 
 
-def _cost(program: Program) -> float:
+def _cost(program: Program, costly: bool) -> float:
     """Roughly the compile time, so that a case does not win just by being long."""
     assert program.case is not None
     options = program.case.options
     resized = options.get("reuse") == "sizes"
     graphs = {"static": 3, "automatic": 3, "dynamic": 1.6}[program.dynamic] if resized else 1
     graphs = max(graphs, 1.3) if program.dynamic == "dynamic" else graphs
+    steps = sum(name in ("before", "after") for call in program.case.calls for name in call.options)
+    graphs *= 1 + 0.2 * steps * costly  # each may be a kernel for the C++ compiler
     return graphs * (1.3 if "grad" in options else 1) * (0.65 + 0.35 * len(program.case.calls))

@@ -53,6 +53,8 @@ class Judgement:
         """Whether both could be one fault."""
         if self.verdict != other.verdict or not other.is_fault:
             return False
+        if self.verdict == "accepted":  # each missing check is its own fault
+            return self.message == other.message
         return self.signature == other.signature or (bool(self.where) and self.where == other.where)
 
 

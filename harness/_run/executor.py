@@ -16,6 +16,7 @@ from harness._traits import all_hold
 from harness._worker.wire import PEER_GONE, Request
 
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
+_HASTY_PATIENCE = 0.8  # while shrinking, whose end result is confirmed
 _ATTEMPTS = 5
 _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
 
@@ -93,7 +94,8 @@ class Executor:
         for _ in range(_ATTEMPTS):
             if program.path:
                 self.pool.refresh()  # a user's program may leave anything behind, DTensor's cached groups for one
-            patience = self._timeout if doubts else min(self._timeout, _FIRST_PATIENCE * self._backend.slowness)
+            brief = _FIRST_PATIENCE if confirm or any("large" in each for each in program.traits) else _HASTY_PATIENCE
+            patience = self._timeout if doubts else min(self._timeout, brief * self._backend.slowness)
             try:
                 outcome = self.pool.run(request, program.world_size, patience)
             except Lost as error:

@@ -26,7 +26,7 @@ from harness._triage.dossier import Dossiers
 from harness._triage.known import Entry
 from harness._triage.triager import Diagnosis, Failure, Triager
 
-_BLAME_SHARE = 0.04  # of the budget
+_THOROUGH_SHARE = 0.05  # of the budget, after which triage leaves out the costly layers above the first that fails
 
 
 class Bench:
@@ -48,7 +48,7 @@ class Bench:
         self.hit: set[str] = set()  # the findings that the current item ran into
         self.applied_fixes: list[str] = []
         self.entries = entries
-        self.triage_seconds = self._blame_seconds = 0.0
+        self.triage_seconds = 0.0
         self._described: set[str] = set()
         self._sizes_joined: set[int] = set()
 
@@ -59,7 +59,17 @@ class Bench:
             self.pool.prepare(self.plan.world_sizes[0])
         known = [e for e in self.entries if self.in_range(e) and e.fix not in self.applied_fixes]
         ladder = self.backend.ladder
-        return Triager(self.plan, self.executor, self.catalog, known, ladder, self._new, self._known, self.out_of_time)
+        return Triager(
+            self.plan,
+            self.executor,
+            self.catalog,
+            known,
+            ladder,
+            self._new,
+            self._known,
+            self.out_of_time,
+            self.short_of_time,
+        )
 
     @cached_property
     def out_of_reach(self) -> set[str]:
@@ -81,6 +91,9 @@ class Bench:
     def out_of_time(self) -> bool:
         budget = self.plan.budget
         return budget is not None and time.time() > self.plan.started + 1.05 * budget
+
+    def short_of_time(self) -> bool:
+        return self.plan.budget is not None and self.triage_seconds > _THOROUGH_SHARE * self.plan.budget
 
     def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
         """A known fault of these verdicts that the program's traits predict."""
@@ -177,11 +190,7 @@ class Bench:
         writer.append(Path(self.plan.folder), journal, result)
 
     def _new(self, diagnosis: Diagnosis) -> None:
-        started = time.monotonic()
-        # A run with scores of findings would spend its budget on layers above the first that fails.
-        thorough = self.plan.budget is None or self._blame_seconds < _BLAME_SHARE * self.plan.budget
-        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time(), thorough=thorough)
-        self._blame_seconds += time.monotonic() - started
+        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time(), thorough=not self.short_of_time())
         self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
         self.publish(finding)
         failure = diagnosis.failure

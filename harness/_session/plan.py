@@ -30,7 +30,7 @@ from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
 
 OLDEST, NEWEST = (2, 8), (2, 16)
-_TIMEOUT_SECONDS = 15.0
+_TIMEOUT_SECONDS = 10.0
 _BYTES_PER_PROCESS = 500 << 20
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, islice, takewhile
 
 from harness._draw.selection import Selector
 from harness._draw.strategy import Space, stream
@@ -32,7 +32,8 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
         return
     part = plan.world_sizes.index(world_size), len(plan.world_sizes)
     drawn = _interleaved(survey(space, plan.seed, (0, 1) if allowance.deadline else part), drawn)
-    selectors = {mode: Selector(part, uses_inductor(mode)) for mode in plan.modes if mode != EAGER}
+    # Inductor's variants share one, so that they do not compile the same cases.
+    selectors = {_family(mode): Selector(part, uses_inductor(mode)) for mode in plan.modes if mode != EAGER}
 
     def screen_one() -> bool:
         """Eager is nearly free, and tells which cases a compile would be wasted on."""
@@ -45,15 +46,16 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
         return True
 
     def compile_one(mode: str) -> bool:
-        while len(selectors[mode]) < _LEAST_CHOICE and screen_one():
+        selector = selectors[_family(mode)]
+        while len(selector) < _LEAST_CHOICE and screen_one():
             pass
-        if not selectors[mode]:
+        if not selector:
             return False
-        program = render(selectors[mode].take(), bench.catalog)
+        program = render(selector.take(), bench.catalog)
         judgement = bench.check(program, mode)
         if not program.must_reject:
             if not judgement or judgement.verdict != "pass":
-                selectors[mode].wasted()
+                selector.wasted()
             elif program.traceable and backend.reuses_graphs:
                 _sweep(bench, program, mode, allowance)
         return True
@@ -66,6 +68,10 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
         while bench.triager.leads:
             bench.check(*bench.triager.leads.pop())
         bench.spent[traced, mode] += int(1000 * (bench.search_clock() - started))
+
+
+def _family(mode: str) -> str:
+    return "inductor" if uses_inductor(mode) else mode
 
 
 def _interleaved(first: Iterator[Program], second: Iterator[Program]) -> Iterator[Program]:
@@ -98,17 +104,18 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
     if allowance.deadline is None:
         yield from (mode for mode in modes for _ in range(allowance.counts[mode]))
         return
-    yield modes[0]  # however late the run is, no item passes without a case
     started = bench.search_clock()
-    for number in count(1):
-        used = bench.search_clock() - started
-        if used >= allowance.seconds or time.time() >= allowance.deadline:
-            return
-        # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
-        if number < _SCREENING and EAGER in modes and used < allowance.seconds / 2:
-            yield EAGER
-        else:
-            yield min(modes, key=lambda mode: bench.spent[traced, mode] / time_share(mode, traced))
+
+    def within(share: float) -> bool:
+        assert allowance.deadline is not None
+        return bench.search_clock() - started < share * allowance.seconds and time.time() < allowance.deadline
+
+    yield modes[0]  # however late the run is, no item passes without a case
+    # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
+    yield from takewhile(lambda _: within(0.5), [EAGER] * _SCREENING if EAGER in modes else [])
+    yield from takewhile(lambda _: within(1), [mode for mode in modes if traced and mode == _family(mode)])
+    while within(1):
+        yield min(modes, key=lambda mode: bench.spent[traced, mode] / time_share(mode, traced))
 
 
 def _blind(bench: Bench, mode: str, program: Program) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from harness._case import Case
 from harness._draw.catalog import Collective
 from harness._judge.verdict import Judgement
-from harness._modes import EAGER, MODES
+from harness._modes import EAGER, MODES, uses_inductor
 from harness._render.builder import render
 from harness._render.choices import Inapplicable
 from harness._render.program import Program
@@ -58,9 +58,11 @@ class Triager:
         on_new: Callable[[Diagnosis], None],
         on_known: Callable[[Entry, Failure], None],
         out_of_time: Callable[[], bool],
+        short_of_time: Callable[[], bool],
     ) -> None:
         self._plan, self._executor, self._catalog, self.known = plan, executor, catalog, known
         self._on_new, self._on_known, self._out_of_time = on_new, on_known, out_of_time
+        self._short_of_time = short_of_time
         self.learned: list[Entry] = []  # drafted for this run's new findings, so that each is shrunk once
         self.leads: list[tuple[Program, str]] = []  # for the search to check next
         self._reported: set[str] = set()
@@ -113,18 +115,24 @@ class Triager:
             return (other and entry), rest
         return None, failure
 
-    def _investigate(self, failure: Failure) -> str:
+    def _investigate(self, seen: Failure) -> str:
         self._executor.pool.refresh()
-        hit_rate = self._hit_rate(failure)
+        hit_rate = self._hit_rate(seen)
         tries = min(_MOST_TRIES, tries_for(hit_rate))
-        first = failure = self._cheapest(failure, tries)
+        first = failure = self._cheapest(seen, tries)
         reduced, any_operation = None, False
         if failure.program.case and hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
                 any_operation, (_, failure) = True, self._shrink(general, tries)
-        minimal = reduced is not None and not self._out_of_time()
         failure = self._cheapest(failure, tries)
+        if failure is not seen and failure.judgement.verdict in ("hang", "crash"):
+            confirmed = self.repeat(failure.program, failure.mode, tries)
+            if failure.judgement.resembles(confirmed):
+                failure = replace(failure, judgement=confirmed)
+            else:  # a hasty trial misled the shrinker
+                first, failure, reduced, any_operation = seen, seen, None, False
+        minimal = reduced is not None and not self._out_of_time()
         program, verdict = failure.program, failure.judgement.verdict
         name = identity.finding_id(program, failure.mode, verdict)
         if any(entry.id == name for entry in self.known):
@@ -133,6 +141,8 @@ class Triager:
         for mode in self._plan.modes:
             if mode.startswith("inductor_") and failure.mode in self._cheap_modes:
                 continue  # a fault from before Inductor owes nothing to its settings
+            if uses_inductor(mode) and (failure.mode, verdict) == (EAGER, "wrong") and self._short_of_time():
+                continue  # nor does eager's, and it would take a C++ compile to learn more
             if mode not in by_mode and name not in self._reported:
                 by_mode[mode] = self.repeat(program, mode, tries, confirm=False)
         modes = [m for m in MODES if m in by_mode and failure.judgement.resembles(by_mode[m])]
@@ -213,11 +223,6 @@ class Triager:
         smaller = shrink.reduce(failure.program, still_fails)
         reduced, canonical = tried[smaller.id], tried[shrink.canonicalize(smaller, still_fails).id]
         assert reduced and canonical
-        if canonical.judgement.verdict in ("hang", "crash"):
-            confirmed = self.repeat(canonical.program, canonical.mode, tries)
-            if not failure.judgement.resembles(confirmed):
-                return failure, failure
-            canonical = replace(canonical, judgement=confirmed)
         return reduced, canonical
 
 

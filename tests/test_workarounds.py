@@ -1,0 +1,83 @@
+"""Each workaround in known.toml, as the witness changed in the way that it says. These cases must pass."""
+
+from dataclasses import replace
+
+import pytest
+
+from conftest import ROOT, UNDER_TEST, XLA_PYTHON, conform, stored_run
+from harness._case import Call, Case
+from harness._triage.known import load_known
+
+ENTRIES = [entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.workaround]
+
+
+def call(**changes):
+    def edit(case):
+        last = case.calls[-1]
+        fields = {key: changes[key] for key in ("op", "shape") if key in changes}
+        options = {**last.options, **{key: value for key, value in changes.items() if key not in fields}}
+        options = {key: value for key, value in options.items() if value is not None}
+        return case.with_call(len(case.calls) - 1, replace(last, **fields, options=options))
+
+    return edit
+
+
+def whole(**changes):
+    return lambda case: replace(case, **changes)
+
+
+def unchanged(case):
+    return case
+
+
+# By how the workaround's text starts. None is advice not to make the call at all.
+EDITS = {
+    "Wait for all of the results": call(wait="yes"),
+    "Gather the complex tensors": call(op="dist.all_gather", reduce=None),
+    "Use `nn.all_gather`": call(op="nn.all_gather", reduce=None),
+    "Use groups whose ranks count up": lambda case: replace(call(group="first")(case), world_size=3),
+    "Make the tensor contiguous before": call(layout=None),
+    "Ignore the return value": call(check_return=None),
+    "Give the tensor the shape (1,)": call(shape=(1,)),
+    "Set `torch._functorch.config.cse = False`": unchanged,  # see the preload below
+    "Use `all_reduce`": call(op="dist.all_reduce"),
+    "Compile on every rank": whole(options={}),
+    "Call `funcol.all_reduce` for each": call(op="funcol.all_reduce"),
+    "Call `funcol.all_reduce`, with the fix": call(name=None),
+    "Skip the call": None,
+    "Check the output before": None,
+    "Call `dist.all_gather` for each": call(op="dist.all_gather"),
+    "Pass the concatenated form": lambda case: case.with_call(0, Call(case.calls[0].op)),
+    "Return the result": call(result=None),
+    "Call `funcol.wait_tensor`": call(wait="yes"),
+    "Call `funcol.all_to_all_single`": call(name=None),
+    "Compile with `dynamic=False`": whole(options={}),
+    "Reduce the real and imaginary": lambda case: Case((Call("dist.all_reduce"),) * 2),
+}
+
+
+def edit_for(entry):
+    (edit,) = [edit for start, edit in EDITS.items() if entry.workaround.startswith(start)]
+    return edit
+
+
+def test_every_workaround_is_listed_here():
+    assert {edit_for(entry) for entry in ENTRIES} == set(EDITS.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("xla", marks=pytest.mark.xla)])
+def test_workarounds_pass(backend, tmp_path):
+    if backend == "xla" and not XLA_PYTHON:
+        pytest.skip("needs torch-xla; `make test-slow` sets it up")
+    modes = ["eager", "openxla"] if backend == "xla" else ["eager", "aot_eager", "inductor"]
+    ours = [entry for entry in ENTRIES if (entry.backends == ["xla"]) == (backend == "xla") and edit_for(entry)]
+    cases = [(edit_for(e)(e.witness), mode) for e in ours for mode in filter(e.covers_mode, modes)]
+    (tmp_path / "no_cse.py").write_text("import torch._functorch.config\ntorch._functorch.config.cse = False\n")
+    flags = ["--device=xla", "--python", XLA_PYTHON, "--fix"] if backend == "xla" else ["--python", UNDER_TEST]
+    flags += ["--strict", "--preload", tmp_path / "no_cse.py", "--cases-from", stored_run(tmp_path / "cases", cases)]
+    done = conform("run", *flags, out=tmp_path / "run")
+    assert done.code == 0, done.out + done.err
+    assert len(done.results) == len({(case.id, mode) for case, mode in cases})
+    not_passed = [result["message"] for result in done.results if result["verdict"] != "pass"]
+    assert all(message.startswith("this torch has no") for message in not_passed), not_passed
