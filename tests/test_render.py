@@ -100,3 +100,7 @@ def test_shrinking_ends_at_one_case_from_any_start(catalog):
     assert len(starts) > 5
     assert {identity.finding_id(p, "eager", "wrong") for p in minimal} == {"dist.all_reduce-eager-wrong-reduce_max"}
     assert all(p.case == replace(p.case, calls=(Call("dist.all_reduce", (2,), {"reduce": "max"}),)) for p in minimal)
+
+
+def test_an_alternative_that_never_applies_does_not_stall_the_draws(catalog):
+    assert len(draw_programs(space(catalog, "nn._all_gather_base", 2), 120, "skips 0-d tensors")) == 120

@@ -41,7 +41,7 @@ def draw_programs(space: Space, number: int, seed: str) -> list[Program]:
 def stream(space: Space, seed: str) -> Iterator[Program]:
     """Distinct programs, always the same for one seed. It ends when the space seems to be used up."""
     tried, seen, barren = Tried(), set[str](), 0
-    batch: list[tuple[Program, Dice]] = []
+    batch: list[tuple[Program | None, Dice]] = []
 
     @hypothesis.settings(
         max_examples=_BATCH,
@@ -53,7 +53,7 @@ def stream(space: Space, seed: str) -> Iterator[Program]:
         verbosity=hypothesis.Verbosity.quiet,
     )
     @hypothesis.given(_programs(space, tried))
-    def collect(drawn: tuple[Program, Dice]) -> None:
+    def collect(drawn: tuple[Program | None, Dice]) -> None:
         batch.append(drawn)
 
     for number in count():
@@ -62,9 +62,9 @@ def stream(space: Space, seed: str) -> Iterator[Program]:
         barren += 1
         while batch:
             program, dice = batch.pop(0)
-            if program.id not in seen:
+            tried.update(dice.made)  # between batches only: within one, Hypothesis wants draws to repeat
+            if program and program.id not in seen:
                 seen.add(program.id)
-                tried.update(dice.made)  # between batches only: within one, Hypothesis wants draws to repeat
                 barren = 0
                 yield program
         if barren == _MOST_BARREN_BATCHES:
@@ -72,7 +72,7 @@ def stream(space: Space, seed: str) -> Iterator[Program]:
 
 
 @st.composite
-def _programs(draw: st.DrawFn, space: Space, tried: Tried) -> tuple[Program, Dice]:
+def _programs(draw: st.DrawFn, space: Space, tried: Tried) -> tuple[Program | None, Dice]:
     dice = Dice(draw, tried)
     # Swarm testing: sparse cases get past loud faults, and dense ones find interactions.
     density = dice.one_of((0.4, 0.7, 1.0, 1.0, 1.4))
@@ -99,7 +99,7 @@ def _programs(draw: st.DrawFn, space: Space, tried: Tried) -> tuple[Program, Dic
     try:
         return render(case, space.catalog, picker), dice
     except Inapplicable:
-        hypothesis.reject()
+        return None, dice  # its choices count as tried, or one that never applies would be drawn for ever
 
 
 def _calls(dice: Dice, space: Space) -> tuple[list[Call], set[int]]:

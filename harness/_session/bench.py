@@ -26,7 +26,8 @@ from harness._triage.dossier import Dossiers
 from harness._triage.known import Entry
 from harness._triage.triager import Diagnosis, Failure, Triager
 
-_THOROUGH_SHARE = 0.05  # of the budget, after which triage leaves out the costly layers above the first that fails
+# After this share of the budget, or without one this many findings, triage skips layers above the first that fails.
+_THOROUGH_SHARE, _THOROUGH_FINDINGS = 0.05, 10
 
 
 class Bench:
@@ -93,7 +94,9 @@ class Bench:
         return budget is not None and time.time() > self.plan.started + 1.05 * budget
 
     def short_of_time(self) -> bool:
-        return self.plan.budget is not None and self.triage_seconds > _THOROUGH_SHARE * self.plan.budget
+        if self.plan.budget is None:
+            return len(self.new_findings) >= _THOROUGH_FINDINGS
+        return self.triage_seconds > _THOROUGH_SHARE * self.plan.budget
 
     def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
         """A known fault of these verdicts that the program's traits predict."""
