@@ -74,4 +74,4 @@ soak: $(READY)
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)
-	$(BIN)/python -m harness._report.findings_doc > docs/findings.md
+	$(BIN)/python -m harness._triage.findings_doc > docs/findings.md

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness._case import Case
-from harness._draw.catalog import load_catalog, shipped_cases
+from harness._catalog import load_catalog, shipped_cases
 from harness._render.builder import render
 from harness._store.reader import StoredRun
 from harness._traits import all_hold

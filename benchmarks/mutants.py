@@ -39,12 +39,14 @@ def main() -> None:
     culprits = {
         f.id: acted[hashlib.sha256(f.program.encode()).hexdigest()] for f in stored.findings() if f.state == "new"
     }
+    seconds = {finding.id: finding.found_after for finding in stored.findings()}
     tried: Counter[str] = Counter()
     caught: dict[str, str] = {}
     for result in stored.results():
         tried[result.op] += 1
         if len(names := culprits.get(result.finding or "", set())) == 1:
-            caught.setdefault(min(names), f"after {tried[result.op]:>4} cases of {result.op}")
+            when = f"at {seconds[result.finding or '']:>4.0f} s, after {tried[result.op]:>4} cases of {result.op}"
+            caught.setdefault(min(names), when)
     planted = runpy.run_path(str(PLANTED))["NAMES"]
     for name in planted:
         print(f"{name:<28}{caught.get(name, 'MISSED')}")

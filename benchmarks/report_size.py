@@ -11,7 +11,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from harness._draw.catalog import load_catalog, shipped_cases
+from harness._catalog import load_catalog, shipped_cases
 from harness._draw.strategy import Space, draw_programs
 from harness._modes import Verdict
 from harness._store import writer

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from harness._case import Call, Case, Shape
-from harness._draw.catalog import Collective, load_catalog, shipped_cases
+from harness._catalog import Collective, load_catalog, shipped_cases
 from harness._draw.variants import variants
 from harness._modes import EAGER, compile_arguments
 from harness._render.builder import render

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness import fixes
-    from harness._draw.catalog import collective
+    from harness._catalog import collective
     from harness._errors import ConformError
     from harness._render.site import Site
     from harness._store.table import load
@@ -19,7 +19,7 @@ __all__ = ["ConformError", "Site", "collective", "fixes", "load"]
 _HOMES = {
     "ConformError": "_errors",
     "Site": "_render.site",
-    "collective": "_draw.catalog",
+    "collective": "_catalog",
     "load": "_store.table",
 }
 

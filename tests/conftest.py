@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from harness._draw.catalog import load_catalog, shipped_cases
+from harness._catalog import load_catalog, shipped_cases
 from harness._store import writer
 from harness._store.records import Result, Run
 

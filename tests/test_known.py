@@ -6,9 +6,10 @@ from harness._case import Call, Case
 from harness._judge.compare import Mismatch
 from harness._judge.verdict import Judgement
 from harness._render.builder import render
-from harness._report.findings_doc import findings_doc
+from harness._triage.failure import Failure
+from harness._triage.findings_doc import findings_doc
 from harness._triage.known import load_known
-from harness._triage.triager import Failure, Triager
+from harness._triage.matching import Matcher
 
 KNOWN = ROOT / "cases" / "known.toml"
 ENTRIES = load_known(KNOWN)
@@ -67,6 +68,5 @@ def test_an_entry_does_not_swallow_another_fault(catalog, role, control, known):
             return judged(control)
 
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
-    triager = Triager(None, Executor(), catalog, [STEPPED], [], None, None, None, None)
-    entry, _ = triager._explain(Failure(program, "eager", judged("wrong")), [STEPPED])
+    entry, _ = Matcher(Executor(), catalog).explain(Failure(program, "eager", judged("wrong")), [STEPPED])
     assert (entry is STEPPED) == known

@@ -1,1 +1,1 @@
-"""Step 1: load the case files and draw cases from them with Hypothesis."""
+"""Step 1: draw cases with Hypothesis. Each is rendered as it is drawn, since that is what offers its options."""

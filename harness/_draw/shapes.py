@@ -15,7 +15,7 @@ _MOST_ELEMENTS = 3_000_000  # in all ranks' gathered results, which the oracle h
 
 
 def draw_shape(dice: Dice, world_size: int) -> Shape:
-    if dice.maybe("large", ["yes"], 0.01):
+    if dice.chance(0.02):
         size = dice.one_of(_large_sizes(world_size))
         return dice.one_of([(size,), (size,), (1, size), (2, size // 2), (size // 2, 2)])
     sizes = [dice.one_of(_SIZES) for _ in range(dice.untried_first("dimensions", _DIMENSIONS))]

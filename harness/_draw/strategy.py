@@ -9,7 +9,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from harness._case import Call, Case, Option
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
 from harness._draw.dice import Dice, Tried
 from harness._draw.shapes import draw_shape
 from harness._render.builder import render

@@ -5,10 +5,9 @@ from dataclasses import replace
 from random import Random
 
 from harness._case import Case
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
 from harness._draw.shapes import other_sizes
-from harness._render.builder import render
-from harness._render.choices import Inapplicable
+from harness._render.builder import render_if_applicable
 from harness._render.program import Program
 
 _MOST_MISSES = 6  # in a row; then the program's source depends on what is varied
@@ -23,11 +22,8 @@ def variants(program: Program, catalog: Mapping[str, Collective], *, resize: boo
         misses += 1
         if _identity(case, resize) in seen:
             continue
-        try:
-            variant = render(case, catalog)
-        except Inapplicable:
-            continue
-        if variant.graph == program.graph and variant.id != program.id:
+        variant = render_if_applicable(case, catalog)
+        if variant and variant.graph == program.graph and variant.id != program.id:
             seen.add(_identity(case, resize))
             misses = 0
             yield variant

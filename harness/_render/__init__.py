@@ -1,1 +1,1 @@
-"""Step 2: turn a case into program text, the documented result and a repro script."""
+"""Step 2: turn a case into program text and the documented result."""

@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from harness._case import COMPILED_FOR, MAX_ELEMENTS, Call, Case, Shape, parse_shapes
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
 from harness._render import steps
 from harness._render.choices import Choices, Inapplicable, Picker
 from harness._render.draft import Draft, Variable, shares_storage
@@ -95,6 +95,13 @@ def render(
         idle_ranks=frozenset(draft.everyone) - active,
         partly_eager=mixed or bool(draft.outside),
     )
+
+
+def render_if_applicable(case: Case, catalog: Mapping[str, Collective]) -> Program | None:
+    try:
+        return render(case, catalog)
+    except Inapplicable:
+        return None
 
 
 def case_traits(case: Case) -> set[str]:

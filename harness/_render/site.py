@@ -16,7 +16,7 @@ from harness._render.program import Refusal
 from harness._render.values import kind
 
 if TYPE_CHECKING:
-    from harness._draw.catalog import Collective
+    from harness._catalog import Collective
 
 T = TypeVar("T", bound=Option)
 # One value for the whole group, or a list with one for each of its ranks.

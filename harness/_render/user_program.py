@@ -1,29 +1,13 @@
-"""A user's own file as a program. Its reference is its `expected`, or else what eager gives."""
+"""A user's own file as a program."""
 
 import ast
 import symtable
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from harness._errors import ConformError
-from harness._judge.compare import unpack
-from harness._render.program import Expected, Program, Role
-from harness._run.outcome import Outcome
+from harness._render.program import Program
 from harness._userfile import read_python
-
-# The defaults of torch.testing.assert_close, as (rtol, atol).
-_TOLERANCES = {
-    torch.float16: (1e-3, 1e-5),
-    torch.bfloat16: (1.6e-2, 1e-5),
-    torch.float32: (1.3e-6, 1e-5),
-    torch.float64: (1e-7, 1e-7),
-    torch.complex64: (1.3e-6, 1e-5),
-    torch.complex128: (1e-7, 1e-7),
-}
 
 _ADAPTER = """
 def each_call(rank, device):
@@ -43,13 +27,6 @@ def each_call(rank, device):
 def observe(program, rank, device):
     return _leaves("result", expected(rank, {world_size}))
 """
-
-
-class _Shown(str):
-    """A value that is known only by its repr."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def read_source(path: Path) -> str:
@@ -90,23 +67,3 @@ def expectation_program(program: Program) -> Program | None:
     if not _defines(source, "expected"):
         return None
     return replace(program, text=source + _EXPECTED_ADAPTER.format(world_size=program.world_size))
-
-
-def with_reference(program: Program, stated: Outcome | None, eager: Outcome | None) -> Program:
-    """Results come from `stated` if there is one; gradients always come from eager."""
-    expected = []
-    for rank in range(program.world_size):
-        seen: Mapping[str, Any] = eager.replies[rank]["calls"][0] if eager else {}
-        if stated:
-            gradients = {name: value for name, value in seen.items() if not name.startswith("result")}
-            seen = {**stated.replies[rank]["calls"][0], **gradients}
-        expected.append([{name: _expect(name, value) for name, value in seen.items()}])
-    return replace(program, expected=expected, open_ended=eager is None)
-
-
-def _expect(name: str, value: Any) -> Expected:
-    role: Role = "result" if name.startswith("result") else "gradient"
-    if isinstance(value, str):
-        return Expected(_Shown(value), role)
-    tensor = unpack(value)
-    return Expected(tensor, role, *_TOLERANCES.get(tensor.dtype, (0.0, 0.0)))

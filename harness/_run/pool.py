@@ -10,17 +10,13 @@ from typing import Any
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
-from harness._interrupt import stop_if_interrupted
+from harness._run.exchange import ask
 from harness._run.outcome import Outcome
 from harness._run.torchrun import Lost, Torchrun
 from harness._settings import Plan
 from harness._worker import wire
 
-COMPILE_SECONDS = 600  # a compile that takes longer is a hang
 _JOIN_SECONDS = 120
-_GRACE_SECONDS = 0.5  # for the other ranks, once one has failed
-_EAGER_GRACE_SECONDS = 0.1  # the same, when that rank's error is the cause and no rank can be compiling
-_BEAT_GAP = 0.7  # a rank counts as compiling for this long after it last said so
 _GROWTH_MEGABYTES = 350  # then a worker is replaced; more on devices, whose compilers load after the fork
 _STARTS = 4
 
@@ -188,42 +184,7 @@ class Pool:
         return _FailedStart(f"{'a worker died' if outcome.deaths else 'a worker hung'}: {last}")
 
     def _ask(self, kind: str, body: Any, patience: float) -> Outcome:
-        outcome = Outcome(waited=patience)
-        pending = {connection: rank for rank, connection in self._workers.items()}
-        for connection in pending:
-            with contextlib.suppress(OSError):  # a dead worker shows below, as end of file
-                wire.send(connection, kind, body)
-        started = time.monotonic()
-        deadline, slack = started + patience, patience
-        while pending:
-            stop_if_interrupted()
-            ready = wait(
-                list(pending),
-                max(0.0, min(deadline, started + COMPILE_SECONDS + patience) - time.monotonic()),
-            )
-            if not ready:
-                break
-            for connection in [each for each in pending if each in ready]:
-                rank = pending[connection]
-                try:
-                    heard, content = wire.receive(connection)
-                except (EOFError, OSError):
-                    heard, content = "death", None
-                if heard == "compiling":
-                    deadline = time.monotonic() + max(slack, _BEAT_GAP)
-                elif heard == "stack":
-                    outcome.logs[rank] = f"Waiting at:\n{content}"
-                else:
-                    del pending[connection]
-                    outcome.logs.pop(rank, None)
-                    (outcome.deaths if heard == "death" else outcome.replies)[rank] = content
-                    if heard == "death" or (kind == "run" and content["error"]):
-                        slack = _grace(body, content) * self._backend.slowness
-                        deadline = min(deadline, time.monotonic() + slack)
-            if time.monotonic() > started + COMPILE_SECONDS + patience:
-                break
-        outcome.stuck = sorted(pending.values())
-        return outcome
+        return ask(self._workers, kind, body, patience, self._backend.slowness)
 
     def _stop_workers(self, outcome: Outcome) -> None:
         """End every worker, adding exit codes and logs to `outcome`."""
@@ -243,9 +204,3 @@ class Pool:
             connection.close()
         self._workers = {}
         self._grouped = False
-
-
-def _grace(request: wire.Request, reply: wire.Reply | None) -> float:
-    error = reply and reply["error"]
-    settled = error and not request["compile"] and not wire.PEER_GONE.search(error["message"])
-    return _EAGER_GRACE_SECONDS if settled else _GRACE_SECONDS

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness._errors import ConformError
+from harness._judge.reference import with_reference
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._render import user_program
@@ -12,8 +13,8 @@ from harness._render.builder import render
 from harness._render.program import Program
 from harness._session.bench import Bench
 from harness._store.records import Note
+from harness._triage.failure import Failure, tries_for
 from harness._triage.known import Entry
-from harness._triage.triager import Failure, tries_for
 
 
 def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
@@ -30,7 +31,7 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
         done.append(mode)
         started = time.monotonic()
         # A hang that is expected needs no second, longer wait.
-        judgement = bench.triager.repeat(program, mode, tries_for(entry.hit_rate), confirm=not excused)
+        judgement = bench.executor.repeat(program, mode, tries_for(entry.hit_rate), confirm=not excused)
         bench.settle(program, mode, judgement, time.monotonic() - started)
         if judgement.is_fault or judgement.verdict == "unknown" or not bench.in_range(entry):
             passed = None
@@ -61,7 +62,7 @@ def check_file(path: Path, source: str, world_size: int, bench: Bench) -> None:
     if eager.verdict == "unknown":
         raise _unusable(bench, path, eager)
     if stated or _returned(eager):
-        program = user_program.with_reference(program, stated, eager.outcome if _returned(eager) else None)
+        program = with_reference(program, stated, eager.outcome if _returned(eager) else None)
     elif eager.verdict == "error":
         program = replace(program, must_reject=f"a call that eager rejects ({eager.message})")
     else:  # it hangs or crashes, which is a finding, but leaves nothing to compare with

@@ -1,6 +1,5 @@
 """Everything that one pytest process needs to check a program and record the result."""
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,23 +10,21 @@ from typing import Any
 
 from harness._backends import make_backend
 from harness._case import COMPILED_FOR, format_shapes
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
+from harness._judge.executor import Executor
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
-from harness._render.builder import render
-from harness._render.choices import Inapplicable
+from harness._render.builder import render_if_applicable
 from harness._render.program import Program
-from harness._run.executor import Executor
 from harness._run.pool import Pool
 from harness._settings import Plan
 from harness._store import writer
 from harness._store.records import Finding, Note, Result
+from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
+from harness._triage.failure import Diagnosis, Failure
 from harness._triage.known import Entry
-from harness._triage.triager import Diagnosis, Failure, Triager
-
-# After this share of the budget, or without one this many findings, triage skips layers above the first that fails.
-_THOROUGH_SHARE, _THOROUGH_FINDINGS = 0.05, 10
+from harness._triage.triager import Triager
 
 
 class Bench:
@@ -49,7 +46,7 @@ class Bench:
         self.hit: set[str] = set()  # the findings that the current item ran into
         self.applied_fixes: list[str] = []
         self.entries = entries
-        self.triage_seconds = 0.0
+        self.clock = Clock(plan)
         self._described: set[str] = set()
         self._sizes_joined: set[int] = set()
 
@@ -60,17 +57,7 @@ class Bench:
             self.pool.prepare(self.plan.world_sizes[0])
         known = [e for e in self.entries if self.in_range(e) and e.fix not in self.applied_fixes]
         ladder = self.backend.ladder
-        return Triager(
-            self.plan,
-            self.executor,
-            self.catalog,
-            known,
-            ladder,
-            self._new,
-            self._known,
-            self.out_of_time,
-            self.short_of_time,
-        )
+        return Triager(self.plan, self.executor, self.catalog, known, ladder, self.clock, self._new, self._known)
 
     @cached_property
     def out_of_reach(self) -> set[str]:
@@ -84,19 +71,6 @@ class Bench:
 
     def in_range(self, entry: Entry) -> bool:
         return entry.covers_backend(self.plan.transport) and entry.covers_release(self.plan.environment["torch"])
-
-    def search_clock(self) -> float:
-        """It stands still during triage: an item that finds faults must not search less for it."""
-        return time.monotonic() - self.triage_seconds
-
-    def out_of_time(self) -> bool:
-        budget = self.plan.budget
-        return budget is not None and time.time() > self.plan.started + 1.05 * budget
-
-    def short_of_time(self) -> bool:
-        if self.plan.budget is None:
-            return len(self.new_findings) >= _THOROUGH_FINDINGS
-        return self.triage_seconds > _THOROUGH_SHARE * self.plan.budget
 
     def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
         """A known fault of these verdicts that the program's traits predict."""
@@ -123,7 +97,7 @@ class Bench:
             return None
         started = time.monotonic()
         if after is None:
-            judgement = self.triager.repeat(program, mode, tries)
+            judgement = self.executor.repeat(program, mode, tries)
         elif (judgement := self.executor.trial(program, mode, reuse=True)).is_fault:
             program, judgement = self._standalone(program, mode, judgement, after)
         elif not judgement.outcome.compiled_anew:
@@ -137,11 +111,9 @@ class Bench:
     def _standalone(self, program: Program, mode: str, seen: Judgement, after: Program) -> tuple[Program, Judgement]:
         """A case that fails without help from the one before it: the same one, or that with its first call."""
         assert program.case and after.case
-        candidates = [program]
-        with contextlib.suppress(Inapplicable):
-            options = {**program.case.options, COMPILED_FOR: format_shapes(after.case)}
-            candidates.append(render(replace(program.case, options=options), self.catalog))
-        for candidate in candidates:
+        options = {**program.case.options, COMPILED_FOR: format_shapes(after.case)}
+        with_first_call = render_if_applicable(replace(program.case, options=options), self.catalog)
+        for candidate in filter(None, [program, with_first_call]):
             if (judgement := self.executor.trial(candidate, mode)).is_fault:
                 return candidate, judgement
         return program, seen
@@ -153,7 +125,7 @@ class Bench:
                 finding = self.triager.attribute(Failure(program, mode, judgement))
                 self.hit.add(finding)
         finally:  # an interrupt while shrinking must not lose the verdict
-            self.triage_seconds += time.monotonic() - started
+            self.clock.triage_seconds += time.monotonic() - started
             self._record(writer.RESULTS, program, mode, judgement, seconds, finding)
 
     def notice(self, text: str) -> None:
@@ -193,7 +165,9 @@ class Bench:
         writer.append(Path(self.plan.folder), journal, result)
 
     def _new(self, diagnosis: Diagnosis) -> None:
-        finding = self.dossiers.new(diagnosis, blame=not self.out_of_time(), thorough=not self.short_of_time())
+        finding = self.dossiers.new(
+            diagnosis, blame=not self.clock.out_of_time(), thorough=not self.clock.short_of_time()
+        )
         self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
         self.publish(finding)
         failure = diagnosis.failure

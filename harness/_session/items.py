@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from harness._cache import prune_compile_caches
-from harness._draw.catalog import load_catalog
+from harness._catalog import load_catalog
 from harness._errors import ConformError
 from harness._session.actions import TaskError
 from harness._session.bench import Bench
@@ -102,7 +102,7 @@ class Workload:
         left = plan.started + plan.budget - _REPORT_SECONDS - time.time()
         share = left * min(1.0, plan.jobs * weights[0] / sum(weights))
         # Later items will need triage too, and keep at least half of their time.
-        searching = 1 - min(0.3, bench.triage_seconds / (time.time() - plan.started)) * (1 - share / max(left, 1))
+        searching = 1 - min(0.3, bench.clock.triage_seconds / (time.time() - plan.started)) * (1 - share / max(left, 1))
         return Allowance(seconds=share * searching, deadline=time.time() + (share + left) / 2)
 
     def _weights(self, tasks: Sequence[Task]) -> list[float]:

@@ -14,7 +14,7 @@ from packaging.version import Version
 from harness._backends import make_backend
 from harness._backends.base import Backend, Unusable
 from harness._case import MAX_WORLD_SIZE
-from harness._draw.catalog import shipped_cases
+from harness._catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
 from harness._run.probe import (

@@ -45,8 +45,8 @@ def _configure_worker(config: pytest.Config, plan_json: str) -> None:
 
 
 def _configure_from_flags(config: pytest.Config) -> None:
+    from harness._catalog import shipped_cases
     from harness._cli.options import parse_run_flags
-    from harness._draw.catalog import shipped_cases
     from harness._session import lifecycle
 
     options = parse_run_flags(shlex.split(config.getoption("conform")))

@@ -62,12 +62,12 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
 
     traced = bench.catalog[op].traced
     for mode in _schedule(bench, traced, allowance):
-        started = bench.search_clock()
+        started = bench.clock.searching()
         if not (screen_one() if mode == EAGER else compile_one(mode)):
             return
         while bench.triager.leads:
             bench.check(*bench.triager.leads.pop())
-        bench.spent[traced, mode] += int(1000 * (bench.search_clock() - started))
+        bench.spent[traced, mode] += int(1000 * (bench.clock.searching() - started))
 
 
 def _family(mode: str) -> str:
@@ -92,7 +92,7 @@ def _sweep(bench: Bench, compiled: Program, mode: str, allowance: Allowance) -> 
     spare_compiles = int(allowance.deadline is not None and not uses_inductor(mode))
     for variant in islice(variants(compiled, bench.catalog, resize=resize), number):
         judgement = bench.check(variant, mode, after=compiled)
-        if not judgement or judgement.verdict != "pass" or bench.out_of_time():
+        if not judgement or judgement.verdict != "pass" or bench.clock.out_of_time():
             return
         spare_compiles -= judgement.outcome.compiled_anew
         if spare_compiles < 0:
@@ -104,11 +104,11 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
     if allowance.deadline is None:
         yield from (mode for mode in modes for _ in range(allowance.counts[mode]))
         return
-    started = bench.search_clock()
+    started = bench.clock.searching()
 
     def within(share: float) -> bool:
         assert allowance.deadline is not None
-        return bench.search_clock() - started < share * allowance.seconds and time.time() < allowance.deadline
+        return bench.clock.searching() - started < share * allowance.seconds and time.time() < allowance.deadline
 
     yield modes[0]  # however late the run is, no item passes without a case
     # Shares are kept over the whole run, so one mode could otherwise have all of a short item.

@@ -15,7 +15,7 @@ from harness._session.bench import Bench
 from harness._settings import Plan
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
-from harness._triage.triager import tries_for
+from harness._triage.failure import tries_for
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
 from harness._errors import ConformError
 from harness._render import user_program
 from harness._render.builder import render

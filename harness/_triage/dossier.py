@@ -7,18 +7,18 @@ from dataclasses import replace
 import torch
 
 from harness._backends.base import Backend
-from harness._draw.catalog import Collective
+from harness._catalog import Collective
 from harness._judge.compare import elements, unpack, wrong_elements
+from harness._judge.executor import Executor
 from harness._judge.verdict import Judgement, first_error
 from harness._modes import EAGER, MODES, uses_inductor
 from harness._render.program import Expected, Program
-from harness._render.repro import repro_script
-from harness._run.executor import Executor
 from harness._settings import Plan
 from harness._store.records import Column, Evidence, Finding, Rung, State
 from harness._triage import identity
+from harness._triage.failure import Diagnosis, Failure, tries_for
 from harness._triage.known import Entry
-from harness._triage.triager import Diagnosis, Failure, tries_for
+from harness._triage.repro import repro_script
 from harness.fixes._export import exported_module
 
 _SHOWN_ELEMENTS = 24

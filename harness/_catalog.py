@@ -59,7 +59,7 @@ def collective(
 
 
 def shipped_cases() -> Path:
-    package = Path(__file__).resolve().parent.parent
+    package = Path(__file__).resolve().parent
     in_wheel = package / "_cases"
     return in_wheel if in_wheel.is_dir() else package.parent / "cases"
 

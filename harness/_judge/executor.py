@@ -77,6 +77,13 @@ class Executor:
             return judge_error(program, error, self.refusals(program), first.outcome)
         return replace(second, partly_eager=True, broke_graph=True)
 
+    def repeat(self, program: Program, mode: str, tries: int, *, confirm: bool = True) -> Judgement:
+        """The first fault in so many tries, or else the last judgement."""
+        for _ in range(tries - 1):
+            if (judgement := self.trial(program, mode, confirm=confirm)).is_fault:
+                return judgement
+        return self.trial(program, mode, confirm=confirm)
+
     def _settled(self, program: Program, mode: str, whole: bool, confirm: bool, reuse: bool) -> Judgement:
         """A hang, a death or a lost peer counts only if it happens again on fresh workers."""
         request = Request(

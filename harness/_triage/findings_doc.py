@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from harness._draw.catalog import shipped_cases
+from harness._catalog import shipped_cases
 from harness._triage.known import Entry, load_known
 
 _HEAD = """# Faults found in PyTorch
 
 `make docs` generates this page from `cases/known.toml`. Releases are those that the entry excuses, within 2.8
-to 2.16. "None known" is not proof that there is no report: most were not searched for.
+to 2.16. "None found" means that a search of PyTorch's and torch-xla's issues showed no report; there may be one.
+A link may cover only some of an entry's operations.
 
 | fault | where | releases | cause | remedy | public report |
 |---|---|---|---|---|---|
@@ -25,8 +26,8 @@ def _cells(entry: Entry) -> list[str]:
         f"{', '.join(entry.backends) or 'any backend'}; {', '.join(entry.modes)}",
         f"`{entry.torch}`" if entry.torch else "all",
         entry.cause,
-        f"fix `{entry.fix}`" if entry.fix else entry.workaround,
-        f"[{entry.link.rpartition('/')[2]}]({entry.link})" if entry.link else "none known",
+        " ".join(filter(None, [entry.fix and f"Fix `{entry.fix}`.", entry.workaround])),
+        f"[{entry.link.rpartition('/')[2]}]({entry.link})" if entry.link else "none found",
     ]
 
 

@@ -1,0 +1,33 @@
+"""The records of triage."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness._judge.verdict import Judgement
+from harness._render.program import Program
+from harness._triage.known import Entry
+
+
+@dataclass(frozen=True)
+class Failure:
+    program: Program
+    mode: str
+    judgement: Judgement
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A new finding: its minimal failure, in the first mode that shows it."""
+
+    id: str
+    failure: Failure
+    by_mode: Mapping[str, Judgement]
+    hit_rate: float
+    minimal: bool
+    entry: Entry | None
+
+
+def tries_for(hit_rate: float) -> int:
+    """Enough runs to miss the fault about once in a hundred times."""
+    return 1 if hit_rate >= 1 else math.ceil(math.log(0.01) / math.log(1 - min(hit_rate, 0.5)))

@@ -1,0 +1,118 @@
+"""Brings a new failure down to its smallest case, in the cheapest mode that shows it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from harness._case import Case
+from harness._catalog import Collective
+from harness._judge.executor import Executor
+from harness._modes import MODES
+from harness._render.builder import render_if_applicable
+from harness._render.program import Program
+from harness._triage import shrink
+from harness._triage.clock import Clock
+from harness._triage.failure import Failure, tries_for
+
+_MOST_TRIES = 30
+OUT_OF_STEP = ("hang", "wrong", "crash")  # what ranks that issue different collectives can come to
+
+
+@dataclass(frozen=True)
+class Minimized:
+    failure: Failure
+    reduced: Failure | None  # with removals only, and so still like the case that was drawn; None if not shrunk
+    hit_rate: float
+    tries: int
+    any_operation: bool = False  # the operation turned out not to matter
+
+
+class Minimizer:
+    def __init__(
+        self,
+        executor: Executor,
+        catalog: Mapping[str, Collective],
+        cheap_modes: Sequence[str],
+        is_known: Callable[[Failure], bool],
+        clock: Clock,
+    ) -> None:
+        self._executor, self._catalog, self._cheap_modes = executor, catalog, cheap_modes
+        self._is_known, self._clock = is_known, clock
+
+    def minimize(self, seen: Failure) -> Minimized:
+        self._executor.pool.refresh()
+        hit_rate = self._hit_rate(seen)
+        tries = min(_MOST_TRIES, tries_for(hit_rate))
+        failure, reduced, general = self._cheapest(seen, tries), None, None
+        if failure.program.case and hit_rate > 1 / _MOST_TRIES:
+            reduced, failure = self._shrink(failure, tries)
+            if general := self._in_typical_operation(failure, tries):
+                _, failure = self._shrink(general, tries)
+            failure = self._cheapest(failure, tries)
+        if failure is not seen and failure.judgement.verdict in ("hang", "crash"):
+            confirmed = self._executor.repeat(failure.program, failure.mode, tries)
+            if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
+                return Minimized(seen, None, hit_rate, tries)
+            failure = replace(failure, judgement=confirmed)
+        return Minimized(failure, reduced, hit_rate, tries, any_operation=general is not None)
+
+    def _in_typical_operation(self, failure: Failure, tries: int) -> Failure | None:
+        """The same failure with the typical operation in every place, if its cause is not in the operation: an error
+        from code that many share, or ranks that fall out of step in a program of several."""
+        case, judgement = failure.program.case, failure.judgement
+        assert case is not None
+        out_of_step = len(case.calls) > 1 and judgement.verdict in OUT_OF_STEP
+        typical = next((op.name for op in self._catalog.values() if op.typical), None)
+        if not typical or not (out_of_step or (judgement.verdict == "error" and judgement.where)):
+            return None
+        program = render_if_applicable(
+            replace(case, calls=tuple(replace(call, op=typical) for call in case.calls)), self._catalog
+        )
+        if program is None or program.id == failure.program.id:
+            return failure if program and out_of_step else None
+        found = Failure(program, failure.mode, self._executor.repeat(program, failure.mode, tries, confirm=False))
+        other = found.judgement
+        same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
+        alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
+        return found if alike and not self._is_known(found) else None
+
+    def _hit_rate(self, failure: Failure) -> float:
+        """Counts the failure itself, so a wrong value seen once stays a finding."""
+        if failure.judgement.verdict == "hang":
+            return 1.0  # confirmed already, and each try costs a timeout
+        hits = tries = 1
+        while tries < (4 if hits == tries else _MOST_TRIES):
+            again = self._executor.trial(failure.program, failure.mode, confirm=False)
+            hits, tries = hits + failure.judgement.resembles(again), tries + 1
+        return hits / tries
+
+    def _cheapest(self, failure: Failure, tries: int) -> Failure:
+        costlier = ["inductor"] if failure.mode.startswith("inductor_") else []
+        for mode in (*self._cheap_modes, *costlier):
+            if MODES.index(mode) >= MODES.index(failure.mode):
+                break
+            cheaper = Failure(failure.program, mode, self._executor.repeat(failure.program, mode, tries, confirm=False))
+            if failure.judgement.resembles(cheaper.judgement) and not self._is_known(cheaper):
+                return cheaper
+        return failure
+
+    def _shrink(self, failure: Failure, tries: int) -> tuple[Failure, Failure]:
+        """The failure with only removals made, and then in its canonical form."""
+        tried: dict[str, Failure | None] = {failure.program.id: failure}
+
+        def still_fails(case: Case) -> Program | None:
+            program = None if self._clock.out_of_time() else render_if_applicable(case, self._catalog)
+            if program is None:
+                return None
+            if program.id not in tried:
+                found = Failure(
+                    program, failure.mode, self._executor.repeat(program, failure.mode, tries, confirm=False)
+                )
+                # Slipping into a known fault would lose this one.
+                alike = failure.judgement.resembles(found.judgement) and not self._is_known(found)
+                tried[program.id] = found if alike else None
+            return program if tried[program.id] else None
+
+        smaller = shrink.reduce(failure.program, still_fails)
+        reduced, canonical = tried[smaller.id], tried[shrink.canonicalize(smaller, still_fails).id]
+        assert reduced and canonical
+        return reduced, canonical
