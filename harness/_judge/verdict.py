@@ -66,7 +66,8 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
         if reply["error"] and reply["status"] == "missing":
             return Judgement("unsupported", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "oversized":
-            return Judgement("unknown", reply["error"]["message"], outcome=outcome)
+            # No drawn case expects that much.
+            return Judgement("wrong" if program.case else "unknown", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "setup":
             return Judgement(
                 "unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome

@@ -114,9 +114,9 @@ class Operands:
         usable = {source: found.name for source, found in earlier.items() if found and self._fits(found, shape)}
         sources = ["fresh", *usable]
         if len(members) > 1:
-            sources += [f"odd_{source}" for source in usable]
             if "same" in usable and self._can_alias(usable["same"], shape):
                 sources.append("odd_alias")
+            sources += [f"odd_{source}" for source in usable]
         source = self._choices.choose("source", sources, 0.8)
         if source in usable:
             return steps.refit(draft, usable[source], shape, members)

@@ -68,6 +68,8 @@ class Runner:
             scope, program = self._load(request)
             for _ in range(request["runs"]):
                 for arguments in scope["each_call"](self._rank, self.device):
+                    if request["compile"] and request["compile"]["backend"] == "inductor":
+                        _key_caches_by_groups()
                     reply["status"], _counter.graphs = "raised", 0
                     observe = functools.partial(scope["observe"], program, self._rank, self.device, *arguments)
                     reply["calls"].append(self._record(observe))
@@ -125,6 +127,15 @@ class Runner:
         return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
 
 
+def _key_caches_by_groups() -> None:
+    """Cached graphs hold the names and sizes of groups, which torch's keys leave out and which here keep changing."""
+    groups = [
+        (name, dist.get_process_group_ranks(group)) for group, name in dist.distributed_c10d._world.pg_names.items()
+    ]
+    config = torch.compiler.config
+    config.cache_key_tag = f"{config.cache_key_tag.partition('@')[0]}@{groups}"
+
+
 def _execute(request: wire.Request, scope: dict[str, Any]) -> None:
     text, path = request["text"], request["path"] or "case.py"
     linecache.cache[path] = len(text), None, text.splitlines(True), path
@@ -143,8 +154,10 @@ def _exists(dotted: str) -> bool:
 
 
 def _check_size(values: Iterable[Any]) -> None:
-    size = sum(value.numel() * value.element_size() for value in values if isinstance(value, torch.Tensor))
-    if size > wire.MAX_RESULT_BYTES:
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if (size := sum(tensor.numel() * tensor.element_size() for tensor in tensors)) > wire.MAX_RESULT_BYTES:
+        for tensor in tensors:
+            getattr(tensor, "wait", int)()  # a collective that failed says more than the size of its output
         raise _TooLarge(f"{size >> 20} MB of results on one rank is past the limit of {wire.MAX_RESULT_BYTES >> 20} MB")
 
 
