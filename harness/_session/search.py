@@ -16,6 +16,7 @@ from harness._session.shares import Allowance, time_share
 
 _LEAST_CHOICE = 16  # candidates to choose a compiled case from
 _SCREENING = 100  # eager cases first: they find the loud faults, which compiles can then avoid
+_LEAST_CHEAP_GRAPHS = 6
 _MORE_DATA = 2  # cases through each static graph
 _MORE_SHAPES = {"quick": 8, "budget": 48}  # cases through each dynamic graph
 
@@ -113,7 +114,9 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
     yield modes[0]  # however late the run is, no item passes without a case
     # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
     yield from takewhile(lambda _: within(0.5), [EAGER] * _SCREENING if EAGER in modes else [])
-    yield from takewhile(lambda _: within(1), [mode for mode in modes if traced and mode == _family(mode)])
+    compiled = [mode for mode in modes if traced and mode != EAGER and mode == _family(mode)]
+    least = [mode for mode in compiled for _ in range(1 if uses_inductor(mode) else _LEAST_CHEAP_GRAPHS)]
+    yield from takewhile(lambda _: within(1.3), least)
     while within(1):
         yield min(modes, key=lambda mode: bench.spent[traced, mode] / time_share(mode, traced))
 

@@ -74,6 +74,10 @@ def _removals(program: Program) -> list[Edit]:
     if len(case.calls) > 1:
         keeps = [[at] for at in reversed(indices)] + [[i for i in indices if i != at] for at in indices]
         edits += [lambda c, keep=keep: replace(c, calls=tuple(c.calls[at] for at in keep)) for keep in keeps]
+        # An earlier result, used on one rank, may matter only for being contiguous.
+        if str(case.calls[-1].options.get("source")).startswith("odd_"):
+            alone = _setter(0, {"source": None, "odd_layout": "contiguous"})
+            edits.append(lambda c: alone(replace(c, calls=c.calls[-1:])))
     edits += [
         lambda c: replace(c, options={}, world_size=2, dtype=PLAIN_DTYPE, seed=0),
         lambda c: replace(c, world_size=2),
