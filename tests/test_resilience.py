@@ -11,8 +11,9 @@ import time
 import psutil
 import pytest
 
-from conftest import Finished, command, conform
+from conftest import Finished, command, conform, stored_run
 from harness._cache import prune_compile_caches
+from harness._case import Call, Case
 from harness._run.scratch import Scratch
 
 BRIEF = ["-k", "dist.broadcast[world2]", "--modes", "eager", "--world-sizes", "2"]
@@ -228,3 +229,15 @@ def test_only_abandoned_scratch_folders_are_removed(tmp_path, monkeypatch):
     Scratch().remove()
     assert list(tmp_path.iterdir()) == [live.path]
     live.remove()
+
+
+@pytest.mark.slow
+def test_a_half_written_kernel_in_the_cache_is_no_finding(tmp_path):
+    case = Case((Call("funcol.all_reduce", options={"after": "add"}),))
+    flags = ["run", "--cases-from", stored_run(tmp_path / "cases", [(case, "inductor")]), "--modes", "inductor"]
+    env, cache = {"CONFORM_CACHE": str(tmp_path / "cache")}, tmp_path / "cache" / "compile"
+    assert conform(*flags, out=tmp_path / "first", env=env).code == 0
+    max(cache.rglob("*.so"), key=os.path.getmtime).write_bytes(b"")
+    done = conform(*flags, out=tmp_path / "second", env=env)
+    assert (done.code, [result["verdict"] for result in done.results]) == (0, ["pass"])
+    assert any("empty compile cache" in notice for notice in done.run["notices"])

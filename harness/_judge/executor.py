@@ -18,6 +18,7 @@ from harness._worker.wire import PEER_GONE, Request
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
 _HASTY_PATIENCE = 0.8  # while shrinking, whose end result is confirmed
 _ATTEMPTS = 5
+_BUILD_FAILED = re.compile(r"CppCompileError|\.so: (file too short|invalid ELF|undefined symbol|cannot )")
 _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
 
 
@@ -114,6 +115,9 @@ class Executor:
                 return Judgement("unsupported", f"{self._backend.label} cannot run this program")
             if judgement.verdict == "wrong":
                 self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
+            if _BUILD_FAILED.search(judgement.detail + judgement.message) and self.pool.abandon_compile_cache():
+                self._note(f"a C++ build failed during {program.id}, so it was tried again on an empty compile cache")
+                continue
             if outcome.oversized:
                 return judgement
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)

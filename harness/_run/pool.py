@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
@@ -45,16 +46,19 @@ class Pool:
         self._grouped = False
         self._generation = 0
         self._first_megabytes = 0
+        self._cache_salt = ""
+        self._cache_in_doubt = True  # an earlier run may have been killed
 
     @property
     def world_size(self) -> int:
         return len(self._workers)
 
     def start(self) -> Torchrun:
-        self._torchrun = self._torchrun or self._launch()
+        self._torchrun = self._torchrun or self._launch(self._cache_salt)
         return self._torchrun
 
     def close(self) -> None:
+        self._cache_in_doubt = True
         self._hang_up()
         if self._torchrun:
             self._torchrun.close()
@@ -67,6 +71,7 @@ class Pool:
             outcome = self._ask("run", request, patience)
             replies: list[wire.Reply] = list(outcome.replies.values())
             if outcome.deaths or outcome.stuck:
+                self._cache_in_doubt = True
                 self._stop_workers(outcome)
                 return outcome
             if any(
@@ -83,6 +88,14 @@ class Pool:
         except Lost:
             self.close()
             raise
+
+    def abandon_compile_cache(self) -> bool:
+        """Start over on an empty cache, if a process may have died while writing to this one."""
+        if not self._cache_in_doubt or self._plan.options.nnodes > 1:
+            return False
+        self.close()
+        self._cache_salt, self._cache_in_doubt = secrets.token_hex(8), False
+        return True
 
     def regroup_soon(self) -> None:
         self._grouped = False

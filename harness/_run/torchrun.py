@@ -28,8 +28,10 @@ class Lost(Exception):
 
 
 class Torchrun:
-    def __init__(self, plan: Plan, backend: Backend, ranks: int, slot: int, say: Callable[[str], None]) -> None:
-        self._plan, self._say = plan, say
+    def __init__(
+        self, plan: Plan, backend: Backend, ranks: int, slot: int, say: Callable[[str], None], cache_salt: str
+    ) -> None:
+        self._plan = plan
         self._nodes = plan.options.nnodes
         self._processes = backend.processes(ranks)
         self.supervisors: dict[int, Connection] = {}
@@ -51,7 +53,7 @@ class Torchrun:
             modes=plan.modes,
             fix=plan.options.fix,
             preload=plan.preload,
-            cache=hashlib.sha256(build.encode()).hexdigest()[:16],
+            cache=hashlib.sha256((build + cache_salt).encode()).hexdigest()[:16],
             # A pool of compile processes would not survive a fork. The generated code is the same.
             environment={**own, "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
         )
