@@ -16,7 +16,7 @@ from harness._session.shares import Allowance, time_share
 
 _LEAST_CHOICE = 16  # candidates to choose a compiled case from
 _SCREENING = 100  # eager cases first: they find the loud faults, which compiles can then avoid
-_LEAST_CHEAP_GRAPHS = 6
+_LEAST_CHEAP_GRAPHS = 5  # and then one of each mode, even if that takes twice the item's share
 _MORE_DATA = 2  # cases through each static graph
 _MORE_SHAPES = {"quick": 8, "budget": 48}  # cases through each dynamic graph
 
@@ -115,8 +115,8 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
     # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
     yield from takewhile(lambda _: within(0.5), [EAGER] * _SCREENING if EAGER in modes else [])
     compiled = [mode for mode in modes if traced and mode != EAGER and mode == _family(mode)]
-    least = [mode for mode in compiled for _ in range(1 if uses_inductor(mode) else _LEAST_CHEAP_GRAPHS)]
-    yield from takewhile(lambda _: within(1.3), least)
+    cheap = [mode for mode in compiled if not uses_inductor(mode)] * _LEAST_CHEAP_GRAPHS
+    yield from takewhile(lambda _: within(2), [*cheap, *compiled])
     while within(1):
         yield min(modes, key=lambda mode: bench.spent[traced, mode] / time_share(mode, traced))
 
