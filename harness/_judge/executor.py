@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from harness._backends.base import Backend
 from harness._judge.verdict import Judgement, first_error, headline, judge, judge_error
@@ -15,8 +16,12 @@ from harness._run.torchrun import Lost
 from harness._traits import all_hold
 from harness._worker.wire import PEER_GONE, Request
 
+# Unless it must be "sure", a first hang or crash stands, and "hasty" hardly waits for one. These are for
+# searches whose end result is confirmed.
+Rigour = Literal["sure", "once", "hasty"]
+
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
-_HASTY_PATIENCE = 0.8  # while shrinking, whose end result is confirmed
+_HASTY_PATIENCE = 0.8
 _ATTEMPTS = 5
 _BUILD_FAILED = re.compile(r"CppCompileError|\.so: (file too short|invalid ELF|undefined symbol|cannot )")
 _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
@@ -50,15 +55,12 @@ class Executor:
             return not any(reply["status"] == "missing" for reply in replies.values())
         return True  # its cases will tell
 
-    def trial(self, program: Program, mode: str, *, confirm: bool = True, reuse: bool = False) -> Judgement:
-        """Without `confirm`, a first hang or crash stands: for searches whose end result is confirmed.
-
-        With `reuse`, the function compiled for the last program serves again if its source is the same.
-        """
+    def trial(self, program: Program, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
+        """With `reuse`, the function compiled for the last program serves again if its source is the same."""
         if reason := self.cannot_run(program):
             return Judgement("unsupported", reason)
         whole = not program.breaks_graph
-        first = self._settled(program, mode, whole, confirm, reuse)
+        first = self._settled(program, mode, whole, rigour, reuse)
         error = first_error(first.outcome)
         if mode != EAGER and not (whole or program.traceable or program.must_reject) and first.verdict == "pass":
             return replace(first, verdict="graph-break", message="Dynamo does not trace this collective")
@@ -66,7 +68,7 @@ class Executor:
             return replace(first, partly_eager=program.partly_eager or not whole, broke_graph=not whole)
         if program.traceable and not error["from_tracing"]:
             return replace(first, partly_eager=program.partly_eager)
-        second = self._settled(program, mode, False, confirm, False)
+        second = self._settled(program, mode, False, rigour, False)
         if second.verdict == "pass" and not program.must_reject:
             claimed = program.traceable and first.verdict != "unsupported"
             detail = f"{error['type']}: {error['message']}"
@@ -78,14 +80,14 @@ class Executor:
             return judge_error(program, error, self.refusals(program), first.outcome)
         return replace(second, partly_eager=True, broke_graph=True)
 
-    def repeat(self, program: Program, mode: str, tries: int, *, confirm: bool = True) -> Judgement:
+    def repeat(self, program: Program, mode: str, tries: int, *, rigour: Rigour = "sure") -> Judgement:
         """The first fault in so many tries, or else the last judgement."""
         for _ in range(tries - 1):
-            if (judgement := self.trial(program, mode, confirm=confirm)).is_fault:
+            if (judgement := self.trial(program, mode, rigour=rigour)).is_fault:
                 return judgement
-        return self.trial(program, mode, confirm=confirm)
+        return self.trial(program, mode, rigour=rigour)
 
-    def _settled(self, program: Program, mode: str, whole: bool, confirm: bool, reuse: bool) -> Judgement:
+    def _settled(self, program: Program, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
         """A hang, a death or a lost peer counts only if it happens again on fresh workers."""
         request = Request(
             text=program.text,
@@ -102,7 +104,8 @@ class Executor:
         for _ in range(_ATTEMPTS):
             if program.path:
                 self.pool.refresh()  # a user's program may leave anything behind, DTensor's cached groups for one
-            brief = _FIRST_PATIENCE if confirm or any("large" in each for each in program.traits) else _HASTY_PATIENCE
+            hasty = rigour == "hasty" and not any("large" in traits for traits in program.traits)
+            brief = _HASTY_PATIENCE if hasty else _FIRST_PATIENCE
             patience = self._timeout if doubts else min(self._timeout, brief * self._backend.slowness)
             try:
                 outcome = self.pool.run(request, program.world_size, patience)
@@ -128,7 +131,7 @@ class Executor:
                     self._note(f"{doubt.message} during {program.id}, but not on fresh workers")
                 return judgement
             repeats = sum(doubt.verdict == judgement.verdict for doubt in doubts)
-            if repeats >= (_ATTEMPTS - 1 if outside else int(confirm)):
+            if repeats >= (_ATTEMPTS - 1 if outside else int(rigour == "sure")):
                 return judgement
             doubts.append(judgement)
             self.pool.refresh()

@@ -15,6 +15,7 @@ from harness._session.bench import Bench
 from harness._store.records import Note
 from harness._triage.failure import Failure, tries_for
 from harness._triage.known import Entry
+from harness._triage.matching import matches
 
 
 def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
@@ -30,8 +31,10 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
     for mode in filter(entry.covers_mode, bench.plan.modes):
         done.append(mode)
         started = time.monotonic()
-        # A hang that is expected needs no second, longer wait.
-        judgement = bench.executor.repeat(program, mode, tries_for(entry.hit_rate), confirm=not excused)
+        judgement = bench.executor.repeat(program, mode, tries_for(entry.hit_rate), rigour="once")
+        expected = excused and matches(entry, Failure(program, mode, judgement))
+        if judgement.verdict in ("hang", "crash", "unknown") and not expected:
+            judgement = bench.executor.repeat(program, mode, tries_for(entry.hit_rate))
         bench.settle(program, mode, judgement, time.monotonic() - started)
         if judgement.is_fault or judgement.verdict == "unknown" or not bench.in_range(entry):
             passed = None

@@ -114,7 +114,9 @@ class Dossiers:
                 if judgement is None and not thorough and any(rung.same_fault for rung in rungs):
                     continue
                 for _ in range(0 if judgement else min(10, tries_for(diagnosis.hit_rate))):
-                    judgement = self._executor.trial(replace(failure.program, dynamic=dynamic), mode, confirm=False)
+                    judgement = self._executor.trial(
+                        replace(failure.program, dynamic=dynamic), mode, rigour=failure.rigour
+                    )
                     if judgement.is_fault:
                         break
                 assert judgement is not None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from harness._judge.executor import Rigour
 from harness._judge.verdict import Judgement
 from harness._render.program import Program
 from harness._triage.known import Entry
@@ -14,6 +15,11 @@ class Failure:
     program: Program
     mode: str
     judgement: Judgement
+
+    @property
+    def rigour(self) -> Rigour:
+        """For trials that look for this failure in other cases or modes."""
+        return "hasty" if self.judgement.verdict == "hang" else "once"
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Minimizer:
             if general := self._in_typical_operation(failure, tries):
                 _, failure = self._shrink(general, tries)
             failure = self._cheapest(failure, tries)
-        if failure is not seen and failure.judgement.verdict in ("hang", "crash"):
+        if failure.judgement is not seen.judgement and failure.judgement.verdict in ("hang", "crash"):
             confirmed = self._executor.repeat(failure.program, failure.mode, tries)
             if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
                 return Minimized(seen, None, hit_rate, tries)
@@ -69,7 +69,9 @@ class Minimizer:
         )
         if program is None or program.id == failure.program.id:
             return failure if program and out_of_step else None
-        found = Failure(program, failure.mode, self._executor.repeat(program, failure.mode, tries, confirm=False))
+        found = Failure(
+            program, failure.mode, self._executor.repeat(program, failure.mode, tries, rigour=failure.rigour)
+        )
         other = found.judgement
         same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
         alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
@@ -81,7 +83,7 @@ class Minimizer:
             return 1.0  # confirmed already, and each try costs a timeout
         hits = tries = 1
         while tries < (4 if hits == tries else _MOST_TRIES):
-            again = self._executor.trial(failure.program, failure.mode, confirm=False)
+            again = self._executor.trial(failure.program, failure.mode, rigour=failure.rigour)
             hits, tries = hits + failure.judgement.resembles(again), tries + 1
         return hits / tries
 
@@ -90,7 +92,9 @@ class Minimizer:
         for mode in (*self._cheap_modes, *costlier):
             if MODES.index(mode) >= MODES.index(failure.mode):
                 break
-            cheaper = Failure(failure.program, mode, self._executor.repeat(failure.program, mode, tries, confirm=False))
+            cheaper = Failure(
+                failure.program, mode, self._executor.repeat(failure.program, mode, tries, rigour=failure.rigour)
+            )
             if failure.judgement.resembles(cheaper.judgement) and not self._is_known(cheaper):
                 return cheaper
         return failure
@@ -105,7 +109,7 @@ class Minimizer:
                 return None
             if program.id not in tried:
                 found = Failure(
-                    program, failure.mode, self._executor.repeat(program, failure.mode, tries, confirm=False)
+                    program, failure.mode, self._executor.repeat(program, failure.mode, tries, rigour=failure.rigour)
                 )
                 # Slipping into a known fault would lose this one.
                 alike = failure.judgement.resembles(found.judgement) and not self._is_known(found)

@@ -58,7 +58,7 @@ class Triager:
             name += "-unexplained"  # it has a known fault's minimal case, but not its symptoms
         by_mode = {failure.mode: failure.judgement}
         for mode in self._other_modes(failure) if name not in self._reported else ():
-            by_mode[mode] = self._executor.repeat(program, mode, found.tries, confirm=False)
+            by_mode[mode] = self._executor.repeat(program, mode, found.tries, rigour=failure.rigour)
         modes = [mode for mode, judgement in by_mode.items() if failure.judgement.resembles(judgement)]
         entry = self._learn(name, found, modes) if program.case else None
         if name not in self._reported:
