@@ -46,6 +46,14 @@ def test_unexpected_internals_are_refused_whole(monkeypatch):
         fixes.apply("stacked")
 
 
+def test_a_python_group_keeps_the_error_of_a_method_that_it_lacks():
+    class Group(torch.distributed.ProcessGroup):
+        pass
+
+    with fixes.applied(), pytest.raises(RuntimeError, match="No backend"):
+        Group(0, 1).allreduce([torch.ones(2)], torch.distributed.AllreduceOptions())
+
+
 def test_the_exported_module_under_plain_torchrun(tmp_path):
     assert conform("fix", "--export", tmp_path / "collective_fixes.py").code == 0
     (tmp_path / "harness.py").write_text("raise ImportError('the export must stand alone')")

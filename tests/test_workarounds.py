@@ -26,6 +26,10 @@ def whole(**changes):
     return lambda case: replace(case, **changes)
 
 
+def wait_for_the_first(case):
+    return case.with_call(0, replace(case.calls[0], options={**case.calls[0].options, "wait": "yes"}))
+
+
 def unchanged(case):
     return case
 
@@ -49,7 +53,7 @@ EDITS = {
     "Call `dist.all_gather` for each": call(op="dist.all_gather"),
     "Pass the concatenated form": lambda case: case.with_call(0, Call(case.calls[0].op)),
     "Return the result": call(result=None),
-    "Call `funcol.wait_tensor`": call(wait="yes"),
+    "Call `funcol.wait_tensor`": wait_for_the_first,
     "Call `funcol.all_to_all_single`": call(name=None),
     "Compile with `dynamic=False`": whole(options={}),
     "Reduce the real and imaginary": lambda case: Case((Call("dist.all_reduce"),) * 2),

@@ -58,19 +58,22 @@ class Patcher:
         Wrapping the functions of torch.distributed would miss code that imported them earlier.
         """
 
-        def wrap(method: Function) -> Function:
+        def wrap(name: str, method: Function) -> Function:
             def wrapper(group: Any, *arguments: Any, **keywords: Any) -> Any:
                 if keywords or not runs_on_gloo(group, tensors_in(arguments)):
                     return method(group, *arguments, **keywords)
                 return call(method, group, *arguments)
 
+            # For a group written in Python, pybind takes this for an override, and would call it again for
+            # ever unless the calling frame has the method's name.
+            wrapper.__code__ = wrapper.__code__.replace(co_name=name)
             return torch.compiler.disable(wrapper)  # type: ignore[no-any-return]
 
         present = [name for name in names if hasattr(dist.ProcessGroup, name)]
         if not present:
             raise UnexpectedTorch(f"ProcessGroup in torch {torch.__version__} has none of {', '.join(names)}")
         for name in present:
-            self.attribute(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))
+            self.attribute(dist.ProcessGroup, name, wrap(name, getattr(dist.ProcessGroup, name)))
 
     def kernel(self, name: str, call: Function, devices: Sequence[str] = ("CPU",)) -> None:
         """Run `call(kernel, *arguments)` for a functional op. Graphs do not change, so nothing recompiles."""
