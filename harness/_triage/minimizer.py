@@ -81,9 +81,10 @@ class Minimizer:
         """Counts the failure itself, so a wrong value seen once stays a finding."""
         if failure.judgement.verdict == "hang":
             return 1.0  # confirmed already, and each try costs a timeout
+        rigour = failure.rigour if failure.judgement.verdict == "crash" else "sure"  # a stray death is no miss
         hits = tries = 1
         while tries < (4 if hits == tries else _MOST_TRIES):
-            again = self._executor.trial(failure.program, failure.mode, rigour=failure.rigour)
+            again = self._executor.trial(failure.program, failure.mode, rigour=rigour)
             hits, tries = hits + failure.judgement.resembles(again), tries + 1
         return hits / tries
 
