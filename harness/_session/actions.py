@@ -39,9 +39,10 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
         if judgement.is_fault or judgement.verdict == "unknown" or not bench.in_range(entry):
             passed = None
             break
-        # A clear refusal mends a silent fault, on a backend that is known to have had it.
+        # A clear refusal mends a silent fault, on a backend that is known to have had it or under its fix.
         was_silent = entry.backends and "error" not in entry.verdicts
-        refused_now = judgement.detail and (was_silent or entry.fix in bench.applied_fixes)
+        by_fix = entry.fix in bench.applied_fixes and judgement.message in [each.reason for each in program.refusals]
+        refused_now = judgement.detail and (was_silent or by_fix)
         if judgement.verdict == "unsupported" and not refused_now:
             return done
         if judgement.verdict != "graph-break":
