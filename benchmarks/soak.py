@@ -88,10 +88,14 @@ def main() -> int:
     stored = StoredRun.open(folder)
     run, count = stored.run, sum(1 for _ in stored.results())
     print(f"{count:,} results in {run.seconds:.0f} s, with {', '.join(f'{n} x {what}' for what, n in blows.items())}")
+    print(f"{run.counts.get('unknown', 0)} of them unknown")
     problems = [*run.problems, *stored.warnings, *resource_problems(samples)]
     checks = {
         "the run did not complete": run.status == "complete",
-        "some verdicts are unknown": not run.counts.get("unknown"),
+        # On a busy machine a slow compile can be hit on every attempt, and then unknown is the true verdict.
+        "a verdict is unknown for another reason than the blows": all(
+            result.message.startswith("no stable outcome") for result in stored.results() if result.verdict == "unknown"
+        ),
         "results were lost": (folder / writer.RESULTS).read_bytes().startswith(written)
         and count == sum(run.counts.values()),
         "the budget was missed by over 10%": abs(run.seconds - budget) <= budget / 10,

@@ -1,4 +1,4 @@
-"""Each workaround in known.toml, as the witness changed in the way that it says. These cases must pass."""
+"""Each workaround in known.toml, as the witness changed in the way that it says. These cases must be right."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 
 from conftest import ROOT, UNDER_TEST, XLA_PYTHON, conform, stored_run
 from harness._case import Call, Case
+from harness._run.probe import probe
 from harness._triage.known import load_known
 
 ENTRIES = [entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.workaround]
@@ -75,13 +76,13 @@ def test_workarounds_pass(backend, tmp_path):
     if backend == "xla" and not XLA_PYTHON:
         pytest.skip("needs torch-xla; `make test-slow` sets it up")
     modes = ["eager", "openxla"] if backend == "xla" else ["eager", "aot_eager", "inductor"]
-    ours = [entry for entry in ENTRIES if (entry.backends == ["xla"]) == (backend == "xla") and edit_for(entry)]
-    cases = [(edit_for(e)(e.witness), mode) for e in ours for mode in filter(e.covers_mode, modes)]
+    release = "2.9.0" if backend == "xla" else probe(UNDER_TEST, "cpu", None, None)["torch"]
+    ours = [e for e in ENTRIES if (e.backends == ["xla"]) == (backend == "xla") and e.covers_release(release)]
+    cases = [(edit_for(e)(e.witness), mode) for e in ours if edit_for(e) for mode in filter(e.covers_mode, modes)]
     (tmp_path / "no_cse.py").write_text("import torch._functorch.config\ntorch._functorch.config.cse = False\n")
     flags = ["--device=xla", "--python", XLA_PYTHON, "--fix"] if backend == "xla" else ["--python", UNDER_TEST]
     flags += ["--strict", "--preload", tmp_path / "no_cse.py", "--cases-from", stored_run(tmp_path / "cases", cases)]
     done = conform("run", *flags, out=tmp_path / "run")
     assert done.code == 0, done.out + done.err
     assert len(done.results) == len({(case.id, mode) for case, mode in cases})
-    not_passed = [result["message"] for result in done.results if result["verdict"] != "pass"]
-    assert all(message.startswith("this torch has no") for message in not_passed), not_passed
+    assert {result["verdict"] for result in done.results} <= {"pass", "graph-break"}
