@@ -53,7 +53,8 @@ def interpreter_for(release: str | None, device: str) -> str:
         if not (python.exists() and stamp.exists() and stamp.read_text() == wanted):
             print(f"Building {name} in {folder} (several GB, once)", file=sys.stderr)
             _uv(name, "venv", "--allow-existing", "--python", sys.executable, str(folder))
-            _uv(name, "pip", "install", "--python", str(python), *packages, "numpy", "setuptools")
+            # Without bytecode, and where Python may not write any, each process takes 10 s more to load torch.
+            _uv(name, "pip", "install", "--compile-bytecode", "--python", str(python), *packages, "numpy", "setuptools")
             stamp.write_text(wanted)
     return str(python)
 
