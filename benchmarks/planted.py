@@ -46,10 +46,12 @@ def kernel(name: str, op: str, when: Function, change: Function) -> None:
     def call(original: Function, *arguments: Any) -> Any:
         result = original(*arguments)
         last = tensors_in(result)[-1]
-        if last.numel() and when(tensors_in(arguments)[0], *arguments[1:]) and acts(name):
+        if last.numel() and when(tensors_in(arguments)[0], *arguments[1:]):
             for tensor in tensors_in(result):
                 wait(tensor)
-            last.copy_(change(last.clone()))
+            changed = change(last.clone())
+            if not torch.equal(changed, last) and acts(name):  # else it would share the blame for another's harm
+                last.copy_(changed)
         return result
 
     NAMES.append(name)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from harness._backends.base import COMMON_DTYPES
 from harness._case import Call, Case
 from harness._draw.strategy import Space, draw_programs
+from harness._draw.survey import survey
 from harness._render import reductions, values
 from harness._render.builder import render
 from harness._render.choices import Inapplicable
@@ -104,3 +105,15 @@ def test_shrinking_ends_at_one_case_from_any_start(catalog):
 
 def test_an_alternative_that_never_applies_does_not_stall_the_draws(catalog):
     assert len(draw_programs(space(catalog, "nn._all_gather_base", 2), 120, "skips 0-d tensors")) == 120
+
+
+@pytest.mark.parametrize("op", ["dist.reduce", "dist.all_reduce_coalesced", "funcol.all_gather_tensor"])
+def test_items_that_share_a_survey_leave_out_no_change(catalog, op):
+    def changes(shared_with):
+        programs = [p for size in (2, 3) for p in survey(space(catalog, op, size), 0, shared_with)]
+        return [repr((p.case.calls, p.case.dtype)) for p in programs]
+
+    whole, shared = changes(()), changes((2, 3))
+    assert set(shared) == set(whole)
+    assert len(shared) < 0.6 * len(whole)
+    assert "gather" in op or any("bxor" in change for change in shared)

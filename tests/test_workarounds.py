@@ -42,6 +42,7 @@ EDITS = {
     "Use `nn.all_gather`": call(op="nn.all_gather", reduce=None),
     "Use groups whose ranks count up": lambda case: replace(call(group="first")(case), world_size=3),
     "Make the tensor contiguous before": call(layout=None),
+    "Make the gradient contiguous": whole(options={"grad": "inputs"}),
     "Ignore the return value": call(check_return=None),
     "Give the tensor the shape (1,)": call(shape=(1,)),
     "Set `torch._functorch.config.cse = False`": unchanged,  # see the preload below

@@ -158,8 +158,14 @@ class XlaOnCpu(_Xla):
         return 1
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
-        # The rendezvous then needs no store, and so opens no port.
-        return {"PJRT_DEVICE": "CPU", "TORCH_DIST_INIT_BARRIER": "0", "XLA_USE_DUMMY_STORE": "1"}
+        return {
+            "PJRT_DEVICE": "CPU",
+            # The rendezvous then needs no store, and so opens no port.
+            "TORCH_DIST_INIT_BARRIER": "0",
+            "XLA_USE_DUMMY_STORE": "1",
+            # Else a 0-d input of 0 or 1 becomes a constant, and its replica gets an executable of its own.
+            "XLA_NO_SPECIAL_SCALARS": "1",
+        }
 
     def warm(self, modes: Sequence[str]) -> None:
         warm_compiler("aot_eager")

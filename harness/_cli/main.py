@@ -1,6 +1,7 @@
 """Parses the command line and turns bad input into one line and exit code 2."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,6 +74,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a title may hold what the locale cannot print
     try:
         return _dispatch(_parser().parse_args(argv))
     except ConformError as error:

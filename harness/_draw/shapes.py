@@ -18,7 +18,9 @@ def draw_shape(dice: Dice, world_size: int) -> Shape:
     if dice.chance(0.02):
         size = dice.one_of(_large_sizes(world_size))
         return dice.one_of([(size,), (size,), (1, size), (2, size // 2), (size // 2, 2)])
-    sizes = [dice.one_of(_SIZES) for _ in range(dice.untried_first("dimensions", _DIMENSIONS))]
+    # Not always, or the last untried number would fill a whole batch.
+    dimensions = dice.untried_first("dimensions", _DIMENSIONS) if dice.chance(0.4) else dice.one_of(_DIMENSIONS)
+    sizes = [dice.one_of(_SIZES) for _ in range(dimensions)]
     if len(sizes) == 4:
         sizes = [min(size, 3) for size in sizes]
     if sizes and (edge := dice.maybe("edge", ["long", "empty"], 0.2)):

@@ -3,10 +3,11 @@
 Drawn cases combine many options, so one loud fault or refusal can hide all else in them.
 """
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness._case import Call, Case
+from harness._case import Call, Case, Option
 from harness._draw.strategy import Space
 from harness._render.builder import render_if_applicable
 from harness._render.program import Program
@@ -17,20 +18,41 @@ _OTHER_SHAPES = ((), (0, 2), (1, 3), (3, 1, 2), (35,), (70_001,))
 _SURROUNDINGS = ("before", "after", "result", "result_view", "view_layout", "wait", "before_graph")  # left to chance
 
 
-def survey(space: Space, seed: int, part: tuple[int, int]) -> Iterator[Program]:
-    """With `part` as (i, n), every n-th of them."""
-    cases = list(_cases(space, seed))[part[0] :: part[1]]
-    return filter(None, (render_if_applicable(case, space.catalog) for case in cases))
+def survey(space: Space, seed: int, shared_with: Sequence[int] = ()) -> Iterator[Program]:
+    """The items at the world sizes `shared_with` divide the cases, so that together they run each change once."""
+    for case in _cases(space, seed):
+        if not _runs_elsewhere(case, space, shared_with) and (program := render_if_applicable(case, space.catalog)):
+            yield program
+
+
+def _runs_elsewhere(case: Case, space: Space, sizes: Sequence[int]) -> bool:
+    if not sizes:
+        return False
+    # By content and not by position: world sizes offer different options, so their lists do not line up.
+    digest = hashlib.sha256(repr((case.calls, case.dtype)).encode()).digest()
+    moved = replace(case, world_size=sizes[digest[0] % len(sizes)])
+    if moved == case or moved.world_size < space.catalog[space.op].min_size:
+        return False
+    program = render_if_applicable(moved, space.catalog)
+    return bool(program and program.case and program.case.calls == case.calls)
 
 
 def _cases(space: Space, seed: int) -> Iterator[Case]:
     call = Call(space.op, _EVERY_LAYOUT_DIFFERS)
     options = {"values": "wide"} if space.runnable("values=wide") else {}
     plain = Case((call,), space.world_size, space.dtypes[0], options, seed % 1000)
-    if program := render_if_applicable(plain, space.catalog):
-        for name, alternatives in program.offered[0].items():
+    tried: set[tuple[str, Option]] = set()
+
+    def with_each_new_option(case: Case) -> Iterator[Case]:
+        program = render_if_applicable(case, space.catalog)
+        for name, alternatives in program.offered[0].items() if program else ():
             for value in alternatives[1:] if name not in _SURROUNDINGS else ():
-                if space.runnable(option_trait(name, value)):
-                    yield plain.with_call(0, replace(call, options={name: value}))
+                if (name, value) not in tried and space.runnable(option_trait(name, value)):
+                    tried.add((name, value))
+                    yield case.with_call(0, replace(call, options={name: value}))
+
+    yield from with_each_new_option(plain)
     yield from (plain.with_call(0, replace(call, shape=shape)) for shape in _OTHER_SHAPES)
-    yield from (replace(plain, dtype=dtype) for dtype in dict.fromkeys(space.dtypes))
+    for dtype in dict.fromkeys(space.dtypes):
+        yield replace(plain, dtype=dtype)
+        yield from with_each_new_option(replace(plain, dtype=dtype))  # such as the bitwise reductions

@@ -32,7 +32,12 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
             bench.check(program, mode)
         return
     part = plan.world_sizes.index(world_size), len(plan.world_sizes)
-    drawn = _interleaved(survey(space, plan.seed, (0, 1) if allowance.deadline else part), drawn)
+    if allowance.deadline:
+        # In turns while the survey lasts, so that an item with little time has some of each.
+        turns = zip(survey(space, plan.seed), drawn, strict=False)
+        drawn = _distinct(chain(chain.from_iterable(turns), drawn))
+    else:
+        drawn = _distinct(chain(survey(space, plan.seed, plan.world_sizes), drawn))
     # Inductor's variants share one, so that they do not compile the same cases.
     selectors = {_family(mode): Selector(part, uses_inductor(mode)) for mode in plan.modes if mode != EAGER}
 
@@ -75,10 +80,9 @@ def _family(mode: str) -> str:
     return "inductor" if uses_inductor(mode) else mode
 
 
-def _interleaved(first: Iterator[Program], second: Iterator[Program]) -> Iterator[Program]:
-    """In turns while the first lasts, so that an item with little time has some of each."""
+def _distinct(programs: Iterator[Program]) -> Iterator[Program]:
     seen = set()
-    for program in chain(chain.from_iterable(zip(first, second, strict=False)), second):
+    for program in programs:
         if program.id not in seen:
             seen.add(program.id)
             yield program

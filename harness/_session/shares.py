@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from harness._modes import EAGER, uses_inductor
 
 # A run without a budget: cases for the whole run, and the most for one item, by kind of mode.
-_QUICK_TOTAL = {"eager": 3000, "traced": 200, "inductor": 18}
+_QUICK_TOTAL = {"eager": 2800, "traced": 160, "inductor": 14}
 _QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}
 # What Dynamo does not trace runs in eager whatever the mode, so it gets this much of a traced item's cases.
 _UNTRACED = {"eager": 0.8, "traced": 0.06, "inductor": 0.04}

@@ -48,7 +48,7 @@ opaque.register_fake(torch.empty_like)
 def arrive_late(device: Any, *tensors: Any) -> None:
     """Hold this rank back. On CUDA, hold back the stream that produces `tensors` instead."""
     if device.type != "cuda":
-        return time.sleep(0.05)
+        return time.sleep(0.025)
     storages = [torch.empty(0, dtype=torch.uint8, device=device).set_(t.untyped_storage()) for t in tensors]
     saved = [storage.clone() for storage in storages]
     for storage in storages:
