@@ -28,6 +28,7 @@ from harness._session.plan import make_plan
 from harness._session.stored import Stored, rerun
 from harness._settings import Options
 from harness._store.reader import StoredRun
+from harness._worker import prelude
 
 BARE = Path(__file__).with_name("bare.py")
 BASELINE_CASES = 2
@@ -44,11 +45,18 @@ class Workload:
     against_floor: bool = False
 
 
+def in_this_torch(function: str) -> bool:
+    module, _, name = function.partition(".")
+    return hasattr(getattr(prelude, module), name)
+
+
 def workloads(catalog: Catalog) -> list[Workload]:
     """Each operation that Dynamo traces, with a pointwise op on each side."""
 
+    ops = [op for op in catalog.values() if op.traced and in_this_torch(op.function)]
+    ops = [op for op in ops if "permute" not in op.name]  # that takes only vectors
+
     def cases(shapes: Sequence[Shape], **options: str) -> list[Case]:
-        ops = [op for op in catalog.values() if op.traced and "permute" not in op.name]  # that takes only vectors
         calls = (Call(op.name, shape, {"before": "add", "after": "scale"}) for shape in shapes for op in ops)
         return [render(Case((call,), options=options), catalog).case or Case(()) for call in calls]
 
