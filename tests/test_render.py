@@ -117,3 +117,9 @@ def test_items_that_share_a_survey_leave_out_no_change(catalog, op):
     assert set(shared) == set(whole)
     assert len(shared) < 0.6 * len(whole)
     assert "gather" in op or any("bxor" in change for change in shared)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
+def test_wide_values_leave_no_rounding_to_the_workers(dtype):
+    numbers = values.wide(dtype, 500, 0, 2, 664, "")
+    assert values.literal(torch.tensor(numbers, dtype=dtype).tolist()) == values.literal(numbers)

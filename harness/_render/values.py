@@ -75,9 +75,15 @@ def wide(dtype: torch.dtype, count: int, rank: int, ranks: int, salt: int, reduc
     if reduction in ("avg", "premul_sum") or (reduction == "product" and kind(dtype) != "float"):
         return plain(dtype, count, rank, ranks, salt + 1, reduction)
     if dtype.is_complex:
-        parts = [_wide_real(dtype.to_real(), random, 2 * ranks, reduction) for _ in range(2 * count)]
+        parts = _wide_reals(dtype.to_real(), 2 * count, random, 2 * ranks, reduction)
         return [complex(*parts[at : at + 2]) for at in range(0, 2 * count, 2)]
-    return [_wide_real(dtype, random, ranks, reduction) for _ in range(count)]
+    return [*_wide_reals(dtype, count, random, ranks, reduction)]
+
+
+def _wide_reals(dtype: torch.dtype, count: int, random: Random, ranks: int, reduction: str) -> list[float]:
+    numbers = [_wide_real(dtype, random, ranks, reduction) for _ in range(count)]
+    # Rounded here, because the workers' torch may round a double to a narrow float otherwise than the oracle's.
+    return torch.tensor(numbers, dtype=dtype).double().tolist() if dtype.is_floating_point else numbers
 
 
 def _wide_real(dtype: torch.dtype, random: Random, ranks: int, reduction: str) -> float:
