@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from harness._backends.base import COMMON_DTYPES
 from harness._case import Call, Case
+from harness._draw.shapes import within_memory
 from harness._draw.strategy import Space, draw_programs
 from harness._draw.survey import survey
 from harness._render import reductions, values
@@ -123,3 +124,10 @@ def test_items_that_share_a_survey_leave_out_no_change(catalog, op):
 def test_wide_values_leave_no_rounding_to_the_workers(dtype):
     numbers = values.wide(dtype, 500, 0, 2, 664, "")
     assert values.literal(torch.tensor(numbers, dtype=dtype).tolist()) == values.literal(numbers)
+
+
+def test_large_blocks_share_one_allowance_of_memory():
+    assert within_memory([(700_001,)], 2, 4) == [(700_001,)]
+    small, first, second = within_memory([(131, 1), (2, 150_003), (2, 150_003)], 3, 16)
+    assert small == (131, 1)
+    assert first == second == (2, 20_829)

@@ -45,7 +45,7 @@ EDITS = {
     "Make the gradient contiguous": whole(options={"grad": "inputs"}),
     "Ignore the return value": call(check_return=None),
     "Give the tensor the shape (1,)": call(shape=(1,)),
-    "Set `torch._functorch.config.cse = False`": unchanged,  # see the preload below
+    "Set `torch._functorch.config.": unchanged,  # see the preload below
     "Use `all_reduce`": call(op="dist.all_reduce"),
     "Compile on every rank": whole(options={}),
     "Call `funcol.all_reduce` for each": call(op="funcol.all_reduce"),
@@ -80,9 +80,10 @@ def test_workarounds_pass(backend, tmp_path):
     release = "2.9.0" if backend == "xla" else probe(UNDER_TEST, "cpu", None, None)["torch"]
     ours = [e for e in ENTRIES if (e.backends == ["xla"]) == (backend == "xla") and e.covers_release(release)]
     cases = [(edit_for(e)(e.witness), mode) for e in ours if edit_for(e) for mode in filter(e.covers_mode, modes)]
-    (tmp_path / "no_cse.py").write_text("import torch._functorch.config\ntorch._functorch.config.cse = False\n")
+    settings = [entry.workaround.split("`")[1] for entry in ENTRIES if edit_for(entry) is unchanged]
+    (tmp_path / "settings.py").write_text("\n".join(["import torch._functorch.config", *settings]))
     flags = ["--device=xla", "--python", XLA_PYTHON, "--fix"] if backend == "xla" else ["--python", UNDER_TEST]
-    flags += ["--strict", "--preload", tmp_path / "no_cse.py", "--cases-from", stored_run(tmp_path / "cases", cases)]
+    flags += ["--strict", "--preload", tmp_path / "settings.py", "--cases-from", stored_run(tmp_path / "cases", cases)]
     done = conform("run", *flags, out=tmp_path / "run")
     assert done.code == 0, done.out + done.err
     assert len(done.results) == len({(case.id, mode) for case, mode in cases})

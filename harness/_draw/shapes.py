@@ -28,6 +28,14 @@ def draw_shape(dice: Dice, world_size: int) -> Shape:
     return tuple(sizes)
 
 
+def within_memory(shapes: Sequence[Shape], world_size: int, itemsize: int) -> list[Shape]:
+    """Several large blocks, or wide elements, get the room of one float32 block. Shrinking holds many copies."""
+    excess = sum(map(prod, shapes)) * world_size**2 * max(1, itemsize / 4) / _MOST_ELEMENTS
+    if excess <= 1:
+        return list(shapes)
+    return [tuple(int(size / excess) | 1 if size > _PAST_VECTOR_WIDTHS[-1] else size for size in s) for s in shapes]
+
+
 def other_sizes(shapes: Sequence[Shape], world_size: int, random: Random) -> list[Shape]:
     """Sizes that were equal stay equal, and 0 and 1 stay: a graph for dynamic shapes assumes both."""
     old = sorted({size for shape in shapes for size in shape if size > 1})

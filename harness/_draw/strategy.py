@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 import hypothesis
+import torch
 from hypothesis import strategies as st
 
 from harness._case import Call, Case, Option
 from harness._catalog import Collective
 from harness._draw.dice import Dice, Tried
-from harness._draw.shapes import draw_shape
+from harness._draw.shapes import draw_shape, within_memory
 from harness._render.builder import render
 from harness._render.choices import Inapplicable, Picker
 from harness._render.program import Program
@@ -78,6 +79,8 @@ def _programs(draw: st.DrawFn, space: Space, tried: Tried) -> tuple[Program | No
     density = dice.one_of((0.4, 0.7, 1.0, 1.0, 1.4))
     calls, twins = _calls(dice, space)
     dtype = dice.maybe("dtype", space.dtypes, 0.7) or space.dtypes[0]
+    shapes = within_memory([call.shape for call in calls], space.world_size, getattr(torch, dtype).itemsize)
+    calls = [Call(call.op, shape) for call, shape in zip(calls, shapes, strict=True)]
     picked: dict[tuple[int | None, str], Option] = {}
 
     def picker(index: int | None) -> Picker:
