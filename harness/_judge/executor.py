@@ -131,7 +131,9 @@ class Executor:
                     self._note(f"{doubt.message} during {program.id}, but not on fresh workers")
                 return judgement
             repeats = sum(doubt.verdict == judgement.verdict for doubt in doubts)
-            if repeats >= (_ATTEMPTS - 1 if outside else int(rigour == "sure")):
+            # Two stray aborts can hit one slow compile, and a third try costs only a fork.
+            confirmations = 0 if rigour != "sure" else 2 if judgement.verdict == "crash" else 1
+            if repeats >= (_ATTEMPTS - 1 if outside else confirmations):
                 return judgement
             doubts.append(judgement)
             self.pool.refresh()
