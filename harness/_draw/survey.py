@@ -31,7 +31,7 @@ def _runs_elsewhere(case: Case, space: Space, sizes: Sequence[int]) -> bool:
     # By content and not by position: world sizes offer different options, so their lists do not line up.
     digest = hashlib.sha256(repr((case.calls, case.dtype)).encode()).digest()
     moved = replace(case, world_size=sizes[digest[0] % len(sizes)])
-    if moved == case or moved.world_size < space.catalog[space.op].min_size:
+    if moved == case:
         return False
     program = render_if_applicable(moved, space.catalog)
     return bool(program and program.case and program.case.calls == case.calls)
