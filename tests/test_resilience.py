@@ -241,3 +241,30 @@ def test_a_half_written_kernel_in_the_cache_is_no_finding(tmp_path):
     done = conform(*flags, out=tmp_path / "second", env=env)
     assert (done.code, [result["verdict"] for result in done.results]) == (0, ["pass"])
     assert any("empty compile cache" in notice for notice in done.run["notices"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("blows", "verdict"),
+    [("KILL KILL ABRT ABRT", "pass"), ("STOP STOP", "pass"), ("ABRT KILL ABRT ABRT", "crash")],
+)
+def test_only_a_death_that_keeps_coming_back_is_blamed_on_the_case(blows, verdict, tmp_path):
+    (tmp_path / "blows.txt").write_text(blows)
+    (tmp_path / "unlucky.py").write_text(f"""
+import os, pathlib, signal
+import torch, torch.distributed as dist
+
+def inputs(rank, world_size, device):
+    return (torch.ones(2),)
+
+def program(x):
+    file = pathlib.Path({str(tmp_path / "blows.txt")!r})
+    if dist.get_rank() == 1 and (left := file.read_text().split()):
+        file.write_text(" ".join(left[1:]))
+        os.kill(os.getpid(), getattr(signal, "SIG" + left[0]))
+    dist.all_reduce(x)
+    return x
+""")
+    done = conform("check", tmp_path / "unlucky.py", "--modes", "eager", "--timeout", "2", out=tmp_path / "run")
+    assert [result["verdict"] for result in done.results] == [verdict]
+    assert not (tmp_path / "blows.txt").read_text()

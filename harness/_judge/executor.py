@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -124,18 +123,23 @@ class Executor:
             if outcome.oversized:
                 return judgement
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
-            # SIGKILL and SIGTERM come from outside, unless they come every time.
-            outside = any(code in (-signal.SIGKILL, -signal.SIGTERM) for code in outcome.deaths.values())
             if not suspect:
                 for doubt in (doubt for doubt in doubts if doubt.verdict == "crash"):
                     self._note(f"{doubt.message} during {program.id}, but not on fresh workers")
                 return judgement
-            repeats = sum(doubt.verdict == judgement.verdict for doubt in doubts)
-            # Two stray aborts can hit one slow compile, and a third try costs only a fork.
-            confirmations = 0 if rigour != "sure" else 2 if judgement.verdict == "crash" else 1
-            if repeats >= (_ATTEMPTS - 1 if outside else confirmations):
+            if _confirmed(judgement, doubts, rigour):
                 return judgement
             doubts.append(judgement)
             self.pool.refresh()
         last = f"; the last: {doubts[-1].message}" if doubts else ""
         return Judgement("unknown", f"no stable outcome in {_ATTEMPTS} attempts{last}")
+
+
+def _confirmed(judgement: Judgement, earlier: Sequence[Judgement], rigour: Rigour) -> bool:
+    """An attempt that something outside ended confirms only a fault that ends every attempt that way."""
+    outside = judgement.outcome.hit_from_outside
+    repeats = sum((each.verdict, each.outcome.hit_from_outside) == (judgement.verdict, outside) for each in earlier)
+    if outside:
+        return repeats == _ATTEMPTS - 1
+    # Two stray aborts can hit one slow compile, and a third try costs only a fork.
+    return rigour != "sure" or repeats >= (2 if judgement.verdict == "crash" else 1)

@@ -1,5 +1,6 @@
 """What the ranks recorded of one attempt, before anyone judges it."""
 
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,12 @@ class Outcome:
     stuck: list[int] = field(default_factory=list)
     logs: dict[int, str] = field(default_factory=dict)
     waited: float = 0.0
+    suspended: bool = False  # a worker was found stopped by a signal
+
+    @property
+    def hit_from_outside(self) -> bool:
+        """By a signal that no program sends itself, such as the OOM killer's or a scheduler's."""
+        return self.suspended or any(code in (-signal.SIGKILL, -signal.SIGTERM) for code in self.deaths.values())
 
     @property
     def compiled_anew(self) -> bool:

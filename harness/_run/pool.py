@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import secrets
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -207,6 +208,7 @@ class Pool:
             torchrun.tell(rank, "stop", 2.0 if rank in outcome.deaths else 0)
         for rank in sorted(torchrun.supervisors):
             code, log = torchrun.hear(rank, "stopped")
+            outcome.suspended |= code == -signal.SIGSTOP
             if log or rank in outcome.logs:
                 outcome.logs[rank] = log + outcome.logs.get(rank, "")
             outcome.deaths |= {dead: code for dead in outcome.deaths if dead == rank or threads}

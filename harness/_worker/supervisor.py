@@ -131,12 +131,15 @@ class _Child:
         return log.decode(errors="replace")
 
     def stop(self, grace: float = 0) -> tuple[int | None, str]:
-        """Its exit code, negative for a signal and None if it had to be killed, and its last output."""
+        """Its exit code and its last output. The code is negative for a signal that ended or stopped it,
+        and None if it was still running."""
         code = None
         deadline = time.monotonic() + grace
         while self.pid:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-            if pid:
+            pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED)
+            if pid and os.WIFSTOPPED(status):
+                code, deadline = -signal.SIGSTOP, 0
+            elif pid:
                 code, self.pid = os.waitstatus_to_exitcode(status), 0
             elif time.monotonic() >= deadline:
                 os.kill(self.pid, signal.SIGKILL)
