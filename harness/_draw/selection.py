@@ -12,6 +12,8 @@ _WINDOW = 100  # candidates kept
 _SPECIALISED = ("dtype=", "ndim=", "grad=", "dim=", "strided", "gaps", "repeated")
 _DATAFLOW_DIFFERS = ("source=odd_", "result=odd_")  # what graph passes act on
 _MEMORY_DIFFERS = ("mixed_", "late=")  # what a code generator, which lays out and reuses buffers, acts on
+_OTHER_PASSES = ("grad=", "dynamic=dynamic")  # each sends a graph through parts of the compiler that others skip
+_OTHER_PASSES_STAKE = {False: 60.0, True: 20.0}  # by whether the mode is costly
 
 Features = dict[tuple[str, ...], float]
 
@@ -27,12 +29,13 @@ class Selector:
     """Prefers cases whose traits, and pairs of traits, it has chosen least often.
 
     `part` is (i, n): of the n items for one operation, each favours other traits, so together they cover more.
-    A `costly` mode leaves to the cheaper ones what tracing alone decides.
+    A `costly` mode leaves to the cheaper ones what tracing alone decides. A long run passes the `history` of
+    the operation's earlier items, and has the time to put training and dynamic graphs early.
     """
 
-    def __init__(self, part: tuple[int, int], costly: bool) -> None:
-        self._part, self._costly = part, costly
-        self._chosen: Features = {}
+    def __init__(self, part: tuple[int, int], costly: bool, history: Features | None = None) -> None:
+        self._part, self._costly, self._long = part, costly, history is not None
+        self._chosen: Features = {} if history is None else history
         self._last: Features = {}
         self._candidates: list[_Candidate] = []
 
@@ -50,6 +53,8 @@ class Selector:
             stakes = {trait: _stake(trait, self._costly) for trait in traits}
             features = {(a, b): stakes[a] * stakes[b] / 30 for a, b in combinations(traits, 2)}
             features |= {(trait,): stake * self._share(trait) for trait, stake in stakes.items()}
+            if self._long:
+                features |= {(t,): _OTHER_PASSES_STAKE[self._costly] for t in traits if t.startswith(_OTHER_PASSES)}
         self._candidates.append(_Candidate(program.case, features, promise / _cost(program, self._costly)))
         if len(self._candidates) > 2 * _WINDOW:
             self._candidates = sorted(self._candidates, key=self._score)[-_WINDOW:]

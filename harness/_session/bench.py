@@ -1,7 +1,7 @@
 """Everything that one pytest process needs to check a program and record the result."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +11,7 @@ from typing import Any
 from harness._backends import make_backend
 from harness._case import COMPILED_FOR, format_shapes
 from harness._catalog import Collective
+from harness._draw.selection import Features
 from harness._judge.executor import Executor
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
@@ -42,6 +43,7 @@ class Bench:
         self.executor = Executor(self.pool, self.backend, plan.timeout, self.notice)
         self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
         self.spent: Counter[tuple[bool, str]] = Counter()  # ms of search, by whether Dynamo traces it and by mode
+        self.compiled: dict[tuple[str, str], Features] = defaultdict(dict)  # traits chosen, by operation and mode
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
         self.applied_fixes: list[str] = []

@@ -18,7 +18,8 @@ _LEAST_CHOICE = 16  # candidates to choose a compiled case from
 _SCREENING = 100  # eager cases first: they find the loud faults, which compiles can then avoid
 _LEAST_CHEAP_GRAPHS = 5  # and then one of each mode, even if that takes twice the item's share
 _MORE_DATA = 2  # cases through each static graph
-_MORE_SHAPES = {"quick": 8, "budget": 48}  # cases through each dynamic graph
+# Cases through each dynamic graph. Only Inductor generates loops, whose tails depend on the size.
+_MORE_SHAPES = {"quick": 8, "traced": 48, "inductor": 96}
 
 
 def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], allowance: Allowance) -> None:
@@ -39,7 +40,10 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
     else:
         drawn = _distinct(chain(survey(space, plan.seed, plan.world_sizes), drawn))
     # Inductor's variants share one, so that they do not compile the same cases.
-    selectors = {_family(mode): Selector(part, uses_inductor(mode)) for mode in plan.modes if mode != EAGER}
+    selectors = {
+        family: Selector(part, uses_inductor(family), bench.compiled[op, family] if allowance.deadline else None)
+        for family in dict.fromkeys(_family(mode) for mode in plan.modes if mode != EAGER)
+    }
 
     def screen_one() -> bool:
         """Eager is nearly free, and tells which cases a compile would be wasted on."""
@@ -93,7 +97,8 @@ def _sweep(bench: Bench, compiled: Program, mode: str, allowance: Allowance) -> 
     assert compiled.case is not None
     resized = compiled.dynamic == "automatic" and compiled.case.options.get("reuse") == "sizes"
     resize = compiled.dynamic == "dynamic" or resized
-    number = _MORE_SHAPES["budget" if allowance.deadline else "quick"] if resize else _MORE_DATA
+    depth = "quick" if not allowance.deadline else "inductor" if uses_inductor(mode) else "traced"
+    number = _MORE_SHAPES[depth] if resize else _MORE_DATA
     spare_compiles = int(allowance.deadline is not None and not uses_inductor(mode))
     for variant in islice(variants(compiled, bench.catalog, resize=resize), number):
         judgement = bench.check(variant, mode, after=compiled)
