@@ -19,7 +19,6 @@ from harness._triage import identity
 from harness._triage.failure import Diagnosis, Failure, tries_for
 from harness._triage.known import Entry
 from harness._triage.repro import repro_script
-from harness.fixes._export import exported_module
 
 _SHOWN_ELEMENTS = 24
 _SHOWN_RANKS = 8
@@ -90,6 +89,8 @@ class Dossiers:
         program, judgement = failure.program, failure.judgement
         patches = {"conform_preload": self._plan.preload[0]} if self._plan.preload else {}
         if self._plan.options.fix:
+            from harness.fixes._export import exported_module  # the fixes load Dynamo, which takes seconds
+
             patches["conform_fixes"] = exported_module() + "\napply()\n"
         return repro_script(
             program,

@@ -68,6 +68,7 @@ class _Rank:
         self._busy = False
         self._thread = threading.get_ident()
         self._agent_store: Any = None
+        self._closing: threading.Thread | None = None
 
     def loop(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
@@ -89,9 +90,7 @@ class _Rank:
 
     def _join(self, key: str) -> Any:
         if dist.is_initialized():
-            prelude.subgroup.cache_clear()
-            prelude.mesh.cache_clear()
-            dist.destroy_process_group()
+            self._leave()
         store: Any
         if key.startswith("/"):
             # Other backends use their store from C++ threads, and for more than PromptStore has.
@@ -103,6 +102,17 @@ class _Rank:
             )
             store = dist.PrefixStore(key, self._agent_store)
         return self._backend.join(self._rank, self._world_size, store)
+
+    def _leave(self) -> None:
+        """Freeing a Gloo group is 20 ms of waiting for its threads, so a side thread drops the last reference."""
+        groups = list(dist.distributed_c10d._world.pg_map) if self._backend.transport == "gloo" else []
+        prelude.subgroup.cache_clear()
+        prelude.mesh.cache_clear()
+        dist.destroy_process_group()
+        if self._closing:
+            self._closing.join()  # groups that cannot close must not pile up
+        self._closing = threading.Thread(target=groups.clear, daemon=True)
+        self._closing.start()
 
     def _identity(self, device: Any) -> dict[str, Any]:
         """What this rank really has, not what it was asked for."""
