@@ -1,0 +1,73 @@
+"""What earlier releases stored and offered. Files in released/ are added to, never edited.
+
+Its run is a sample of the lines of a real one, chosen to span its operations and options.
+"""
+
+import argparse
+import inspect
+import json
+import re
+import shutil
+
+import harness
+from conftest import ROOT, conform
+from harness._case import Call, Case
+from harness._catalog import load_catalog
+from harness._cli.main import _parser
+from harness._cli.matrix import Matrix, jobs
+from harness._render.builder import render
+from harness._store.reader import StoredRun
+from harness._triage.known import load_known
+from harness._userfile import read_toml
+
+RELEASED = ROOT / "tests" / "released"
+
+
+def interface():
+    """A line for each flag, make target and variable, public name and parameter."""
+    (commands,) = [action for action in _parser()._actions if isinstance(action, argparse._SubParsersAction)]
+    for name, parser in commands.choices.items():
+        yield from (f"conform {name} {flag}" for action in parser._actions for flag in action.option_strings)
+    makefile = (ROOT / "Makefile").read_text()
+    yield from (f"make {target}" for target in re.findall(r"^([a-z-]+):", makefile, re.MULTILINE))
+    yield from (f"make {variable}=" for variable in re.findall(r"\$\(([A-Z]+)\)", makefile))
+    public = {f"{m.__name__}.{name}": getattr(m, name) for m in (harness, harness.fixes) for name in m.__all__}
+    public |= {f"harness.Site.{name}": value for name, value in vars(harness.Site).items() if name[0] != "_"}
+    for name, value in public.items():
+        yield name
+        parameters = inspect.signature(value).parameters.values() if inspect.isfunction(value) else ()
+        for at, parameter in enumerate(parameters):
+            place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else at
+            yield f"{name} {place} {parameter.name}"
+
+
+def test_nothing_has_left_the_interface():
+    assert set((RELEASED / "interface.txt").read_text().splitlines()) <= set(interface())
+
+
+def test_a_run_opens_whole(tmp_path):
+    folder = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    stored = StoredRun.open(folder)
+    for name, records in (("results", stored.results()), ("skipped", stored.skipped())):
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
+        for line, record in zip(lines, records, strict=True):
+            assert json.loads(line).items() <= record.model_dump().items()
+    assert conform("report", folder).code == 0
+    (finding,) = json.loads((folder / "findings.json").read_text())
+    assert (folder / finding["repro"]).read_text() == json.loads((folder / "findings.jsonl").read_text())["script"]
+    assert len(harness.load(folder)) == sum(stored.run.counts.values())
+    assert not stored.warnings
+
+
+def test_stored_cases_keep_their_options_and_ids(catalog):
+    for result in StoredRun.open(RELEASED / "run").results():
+        assert render(Case.from_json(result.spec), catalog).id == result.case
+
+
+def test_files_that_users_wrote_load():
+    catalog = load_catalog(RELEASED / "cases")
+    assert "dist.broadcast(x, src=1)" in render(Case((Call("dist.broadcast", options={"root": 1}),)), catalog).text
+    (entry,) = load_known(RELEASED / "cases" / "known.toml")
+    assert entry.covers_calls(render(entry.witness, catalog).traits)
+    names = [job.name for job in jobs(read_toml(RELEASED / "matrix.toml", Matrix))]
+    assert names == ["cpu-gloo-2.13.0", "cpu-gloo-2.13.0-fix", "cuda-2.16.0", "cuda-nightly"]
