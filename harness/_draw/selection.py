@@ -14,6 +14,7 @@ _DATAFLOW_DIFFERS = ("source=odd_", "result=odd_")  # what graph passes act on
 _MEMORY_DIFFERS = ("mixed_", "late=")  # what a code generator, which lays out and reuses buffers, acts on
 _OTHER_PASSES = ("grad=", "dynamic=dynamic")  # each sends a graph through parts of the compiler that others skip
 _OTHER_PASSES_STAKE = {False: 60.0, True: 20.0}  # by whether the mode is costly
+_WHOLE_GRAPH_STAKE = 4.0
 
 Features = dict[tuple[str, ...], float]
 
@@ -55,6 +56,9 @@ class Selector:
             features |= {(trait,): stake * self._share(trait) for trait, stake in stakes.items()}
             if self._long:
                 features |= {(t,): _OTHER_PASSES_STAKE[self._costly] for t in traits if t.startswith(_OTHER_PASSES)}
+            # Kept apart, so that cases which stop early or break the graph do not use up a trait's turn.
+            if self._long and promise == 1 and not (program.breaks_graph or program.partly_eager):
+                features |= {(trait, "in a whole graph"): _WHOLE_GRAPH_STAKE for trait in traits}
         self._candidates.append(_Candidate(program.case, features, promise / _cost(program, self._costly)))
         if len(self._candidates) > 2 * _WINDOW:
             self._candidates = sorted(self._candidates, key=self._score)[-_WINDOW:]
