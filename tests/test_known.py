@@ -1,6 +1,6 @@
 import pytest
 
-from conftest import ROOT
+from conftest import ROOT, conform, stored_run
 from harness import ConformError, fixes
 from harness._case import Call, Case
 from harness._judge.compare import Mismatch
@@ -50,6 +50,15 @@ def test_a_mistake_is_named_with_its_entry(old, new, words, tmp_path):
         load_known(tmp_path / "known.toml")
 
 
+def test_an_error_in_what_uses_a_broken_result_is_the_same_fault(tmp_path):
+    case = Case((Call("funcol.permute_tensor", (2, 2)),), options={"dynamic": "dynamic", "grad": "weights"})
+    source = stored_run(tmp_path / "cases", [(case, "aot_eager")])
+    done = conform("run", "--cases-from", source, "--modes", "aot_eager", out=tmp_path / "run")
+    (result,) = done.results
+    assert "must match the size" in result["message"]
+    assert (done.code, result["finding"]) == (0, "funcol.permute_tensor-eager-error-multi_dim")
+
+
 def test_ranges_match_the_base_version():
     assert STEPPED.model_copy(update={"torch": ">=2.8"}).covers_release("2.8.0a0+git1234")
 
@@ -70,3 +79,16 @@ def test_an_entry_does_not_swallow_another_fault(catalog, role, control, known):
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
     entry, _ = Matcher(Executor(), catalog).explain(Failure(program, "eager", judged("wrong")), [STEPPED])
     assert (entry is STEPPED) == known
+
+
+@pytest.mark.parametrize(("text", "known"), [("x has shape (3,), expected (2,)", True), ("x[0] is 1", False)])
+def test_wrong_values_excuse_no_later_error(catalog, text, known):
+    class Executor:
+        def trial(self, program, mode):
+            if "layout" not in program.case.calls[0].options:
+                return Judgement("pass")
+            return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", text)])
+
+    program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)), catalog)
+    failure = Failure(program, "eager", Judgement("error"))
+    assert (Matcher(Executor(), catalog).explain_consequence(failure, [STEPPED]) is STEPPED) == known

@@ -20,6 +20,10 @@ class Mismatch:
     text: str
     position: int = 0  # of the first wrong element, in the flattened tensor
 
+    @property
+    def misshapen(self) -> bool:
+        return self.text.startswith(f"{self.name} has shape ")
+
     def __str__(self) -> str:
         return f"rank {self.rank}{f', call {self.call + 1}' if self.call else ''}: {self.text}"
 

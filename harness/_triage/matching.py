@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from harness._catalog import Collective
 from harness._judge.executor import Executor
@@ -10,6 +11,8 @@ from harness._render.builder import render_if_applicable
 from harness._triage import shrink
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
+
+_USES_OF_A_RESULT = ("grad", "after", "result_view", "read")
 
 
 class Matcher:
@@ -45,6 +48,25 @@ class Matcher:
             other, rest = self.explain(Failure(control, failure.mode, judgement), entries)
             return (other and entry), rest
         return None, failure
+
+    def explain_consequence(self, minimal: Failure, entries: Sequence[Entry]) -> Entry | None:
+        """A result of the wrong shape makes whatever uses it raise, in words that no entry can foresee.
+
+        So an error belongs to an entry if it needs a call that is broken even when nothing uses its result.
+        """
+        case = minimal.program.case
+        if case is None or minimal.judgement.verdict != "error":
+            return None
+        for call in case.calls:
+            alone = shrink.without_trigger(replace(case, calls=(call,)), _USES_OF_A_RESULT)
+            program = render_if_applicable(alone, self._catalog)
+            if program is None or program.id == minimal.program.id:
+                continue
+            judgement = self._executor.trial(program, minimal.mode)
+            broken = judgement.verdict == "error" or any(mismatch.misshapen for mismatch in judgement.mismatches)
+            if broken and (entry := self.explain(Failure(program, minimal.mode, judgement), entries)[0]):
+                return entry
+        return None
 
 
 def matches(entry: Entry, failure: Failure) -> bool:

@@ -53,6 +53,11 @@ class Triager:
         found = self._minimizer.minimize(seen)
         minimal = found.reduced is not None and not self._clock.out_of_time()
         failure, program = found.failure, found.failure.program
+        if minimal and (cause := self._matcher.explain_consequence(failure, [*self.known, *self.learned])):
+            self._learn(cause.id, found, [failure.mode])
+            if cause in self.known:
+                self._on_known(cause, failure)
+            return cause.id
         name = identity.finding_id(program, failure.mode, failure.judgement.verdict)
         if any(entry.id == name for entry in self.known):
             name += "-unexplained"  # it has a known fault's minimal case, but not its symptoms
