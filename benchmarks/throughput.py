@@ -33,6 +33,7 @@ from harness._worker import prelude
 BARE = Path(__file__).with_name("bare.py")
 BASELINE_CASES = 2
 SHAPES_PER_GRAPH = 200
+NIGHTLY = "nightly profile, compiled"
 Catalog = Mapping[str, Collective]
 
 
@@ -122,14 +123,27 @@ def harness_seconds(load: Workload, catalog: Catalog, folder: Path) -> float:
     return seconds
 
 
-def nightly_rate(run: Path) -> float:
-    stored = StoredRun.open(run)
+def baseline_rate(load: Workload, catalog: Catalog, folder: Path) -> float:
+    if load.mode == "inductor":
+        bare(load.cases[:1], catalog, folder)  # the first compile on an empty cache is not counted
+    graphs = [case for case in load.cases[1:] if not case.reused][:BASELINE_CASES]
+    return len(graphs) / sum(bare([case], catalog, folder)[0] for case in graphs)
+
+
+def print_nightly(budget: str, baseline: float, folder: Path) -> None:
+    flags = ["--profile=nightly", f"--budget={budget}", "--world-sizes=2", "--seed=1", f"--out={folder / 'nightly'}"]
+    command = [sys.executable, "-m", "harness", "run", *flags, f"--python={sys.executable}"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, env={**os.environ, "CONFORM_CACHE": str(folder / "cache")})
+    stored = StoredRun.open(folder / "nightly")
     compiled = {
-        (result.case, result.mode)
+        (result.case, result.mode): result.reused
         for result in stored.results()
         if result.mode != EAGER and result.reused != "data" and result.verdict not in ("unsupported", "unknown")
     }
-    return len(compiled) / stored.run.seconds
+    count, shapes = len(compiled), sum(map(bool, compiled.values()))
+    rate = count / stored.run.seconds
+    result = f"{rate / baseline:.0f} x the baseline (target 50); {count - shapes} graphs, and {shapes} other shapes"
+    print(f"{NIGHTLY:<26}{count:>6}{baseline:>10.3f}{'':>9}{rate:>9.2f}  {result}")
 
 
 def main() -> None:
@@ -142,25 +156,20 @@ def main() -> None:
     print(f"{'cases per second':<26}{'cases':>6}{'baseline':>10}{'floor':>9}{'harness':>9}  result")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for load in (load for load in workloads(catalog) if arguments.only in load.name):
+        loads = workloads(catalog)
+        for load in (load for load in loads if arguments.only in load.name):
             count = len(load.cases) - 1
-            if load.mode == "inductor" and load.mode not in baselines:
-                bare(load.cases[:1], catalog, folder / "baseline")
-            graphs = [case for case in load.cases[1:] if not case.reused][:BASELINE_CASES]
-            baseline = len(graphs) / sum(bare([case], catalog, folder / "baseline")[0] for case in graphs)
+            baseline = baseline_rate(load, catalog, folder / "baseline")
             baselines.setdefault(load.mode, baseline)
             floor = count / bare(load.cases, catalog, folder / "floor")[1]
             rate = count / harness_seconds(load, catalog, folder)
             results = [f"{rate / baseline:.0f} x the baseline" + f" (target {load.target})" * bool(load.target)]
             results.append(f"{rate / floor:.0%} of the floor" + " (target 85%)" * load.against_floor)
             print(f"{load.name:<26}{count:>6}{baseline:>10.3f}{floor:>9.2f}{rate:>9.2f}  {'; '.join(results)}")
-        if not arguments.only:
-            flags = ["--profile=nightly", f"--budget={arguments.budget}", "--world-sizes=2", "--seed=1"]
-            command = [sys.executable, "-m", "harness", "run", *flags, f"--out={folder / 'nightly'}"]
-            subprocess.run([*command, f"--python={sys.executable}"], stdout=subprocess.DEVNULL)
-            rate, baseline = nightly_rate(folder / "nightly"), baselines["inductor"]
-            result = f"{rate / baseline:.0f} x the baseline (target 50)"
-            print(f"{'nightly profile, compiled':<32}{baseline:>10.3f}{'':>9}{rate:>9.2f}  {result}")
+        if arguments.only in NIGHTLY:
+            static = next(load for load in loads if load.mode == "inductor")
+            baseline = baselines.get("inductor") or baseline_rate(static, catalog, folder / "baseline")
+            print_nightly(arguments.budget, baseline, folder)
 
 
 if __name__ == "__main__":
