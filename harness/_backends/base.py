@@ -45,8 +45,12 @@ def warm_compiler(backend: str) -> None:
 
     import harness._worker.prelude  # noqa: F401
 
+    def increment(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
     with contextlib.suppress(Exception):  # a case will meet the same error, and report it
-        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))
+        # The first call that Dynamo inlines makes it import much of torch.distributed.tensor.
+        torch.compile(lambda x: increment(x), backend=backend, dynamic=True)(torch.ones(2))
     torch.compiler.reset()
 
 
