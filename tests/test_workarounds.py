@@ -50,7 +50,7 @@ EDITS = {
     "Compile on every rank": whole(options={}),
     "Call `funcol.all_reduce` for each": call(op="funcol.all_reduce"),
     "Call `funcol.all_reduce`, with the fix": call(name=None),
-    "Call `funcol.reduce_scatter_tensor_coalesced`": call(name=None),
+    "Call `funcol.reduce_scatter_tensor` for each": call(op="funcol.reduce_scatter_tensor", name=None),
     "Skip the call": None,
     "Check the output before": None,
     "Call `dist.all_gather` for each": call(op="dist.all_gather"),
