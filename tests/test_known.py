@@ -92,3 +92,16 @@ def test_wrong_values_excuse_no_later_error(catalog, text, known):
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)), catalog)
     failure = Failure(program, "eager", Judgement("error"))
     assert (Matcher(Executor(), catalog).explain_consequence(failure, [STEPPED]) is STEPPED) == known
+
+
+def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):
+    op = "dist.all_reduce"
+    passing = {"ops": [op], "verdicts": ["hang"], "traits": [], "trigger": [], "witness": Case((Call(op),))}
+    entries = [
+        STEPPED.model_copy(update={**passing, "id": name, "modes": modes, "backends": []})
+        for name, modes in [("all-run", ["eager"]), ("partly-run", ["eager", "compiled"])]
+    ]
+    (tmp_path / "known.toml").write_text("\n".join(entry.to_toml() for entry in entries))
+    flags = ["--known", tmp_path / "known.toml", "-k", op, "--modes", "eager", "--world-sizes", "2"]
+    done = conform("run", *flags, out=tmp_path / "run")
+    assert {name: finding["state"] for name, finding in done.findings.items()} == {"all-run": "fixed"}

@@ -47,7 +47,8 @@ def run_witness(entry: Entry, program: Program, bench: Bench) -> list[str]:
             return done
         if judgement.verdict != "graph-break":
             passed = passed or Failure(program, mode, judgement)
-    if passed:
+    # A witness may fail in only one of its entry's modes, so a pass in the others proves nothing.
+    if passed and set(filter(entry.covers_mode, bench.backend.modes)) <= set(done):
         bench.publish(bench.dossiers.known(entry, passed, "fixed"))
     if excused and entry.id not in bench.hit:
         bench.note(Note(kind="unmatched", text=entry.id))
