@@ -62,6 +62,7 @@ upgrade: $(READY)
 
 mutants: $(READY)
 	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
+	$(BIN)/python benchmarks/hiding.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)

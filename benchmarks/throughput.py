@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def bare(cases: Sequence[Stored], catalog: Catalog, folder: Path) -> tuple[float
     programs = [render(Case.from_json(case.spec), catalog) for case in cases]
     work = {
         "programs": [(program.text, case.reused) for program, case in zip(programs, cases, strict=True)],
-        "compile": compile_arguments(cases[0].mode, programs[0].dynamic, True),
+        "compile": compile_arguments(cases[0].mode, programs[0].dynamic, True, version("torch")),
     }
     folder.mkdir(exist_ok=True)
     (folder / "work.json").write_text(json.dumps(work))

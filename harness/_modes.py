@@ -19,6 +19,13 @@ COMPILED: dict[str, dict[str, Any]] = {
     "inductor_cudagraphs": {"backend": "inductor", "mode": "reduce-overhead"},
 }
 MODES = (EAGER, *COMPILED)
+# From this release the list of reordering passes is empty by default, and torch's config recommends these.
+_NO_DEFAULT_REORDERING = (2, 10)
+_REORDERING = [
+    "reorder_communication_preserving_peak_memory",
+    "sink_waits_iterative",
+    "reorder_communication_preserving_peak_memory",
+]
 
 # A case's `dynamic` option -> torch.compile's `dynamic` argument.
 DYNAMIC = {"static": False, "dynamic": True, "automatic": None}
@@ -28,10 +35,13 @@ def uses_inductor(mode: str) -> bool:
     return mode.startswith("inductor")
 
 
-def compile_arguments(mode: str, dynamic: str, fullgraph: bool) -> dict[str, Any] | None:
+def compile_arguments(mode: str, dynamic: str, fullgraph: bool, torch: str) -> dict[str, Any] | None:
     if mode == EAGER:
         return None
-    return {**COMPILED[mode], "fullgraph": fullgraph, "dynamic": DYNAMIC[dynamic]}
+    arguments = {**COMPILED[mode], "fullgraph": fullgraph, "dynamic": DYNAMIC[dynamic]}
+    if mode == "inductor_reorder" and tuple(map(int, torch.split(".")[:2])) >= _NO_DEFAULT_REORDERING:
+        arguments["options"] = {**arguments["options"], "reorder_for_compute_comm_overlap_passes": _REORDERING}
+    return arguments
 
 
 def runs_needed(mode: str) -> int:

@@ -51,6 +51,61 @@ def test_only_the_stated_refusal_is_excused(program, message, verdict):
     assert judge(program, raised, [Refusal("why", "int16")], needs_graph=False).verdict == verdict
 
 
+def raising(program, *errors):
+    """Each rank raises its (type, message); None returns and "stuck" never answers."""
+    result = outcome(program)
+    for rank, error in enumerate(errors):
+        if error == "stuck":
+            del result.replies[rank]
+            result.stuck.append(rank)
+        elif error:
+            described = {"type": error[0], "message": error[1], "where": "", "traceback": "", "from_tracing": False}
+            result.replies[rank] |= {"status": "raised", "error": described}
+    return result
+
+
+CHECK = "ValueError", "wrong dtype"
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
+    [
+        (CHECK, "pass"),
+        (("VendorError", "bad output"), "pass"),
+        (("TypeError", "output tensor must have the same type as input tensor"), "pass"),
+        (None, "accepted"),
+        ("stuck", "hang"),
+        (("NameError", "name 'x' is not defined"), "error"),
+        (("TypeError", "check() got an unexpected keyword argument 'x'"), "error"),
+        (("TorchRuntimeError", "Dynamo failed to run FX node: got AttributeError('no x')"), "error"),
+        (("RuntimeError", "false INTERNAL ASSERT FAILED"), "error"),
+        (("RuntimeError", "Connection closed by peer"), "error"),
+    ],
+)
+def test_every_rank_must_reject_on_purpose(catalog, other, verdict):
+    invalid = render(Case((Call("dist.all_gather_into_tensor", options={"invalid": "dtype"}),)), catalog)
+    assert judge(invalid, raising(invalid, CHECK, other), [], needs_graph=False).verdict == verdict
+
+
+def test_one_ranks_refusal_does_not_excuse_anothers_error(program):
+    both = raising(program, ("RuntimeError", "no int16"), ("RuntimeError", "boom"))
+    assert judge(program, both, [Refusal("why", "int16")], needs_graph=False).message == "RuntimeError: boom"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "makers"),
+    [({}, "y", (0,)), ({}, "x2", (1,)), ({"source": "previous"}, "y", (1, 0)), ({"source": "previous"}, "x", (0,))],
+)
+def test_a_mismatch_names_the_collective_that_made_the_value(catalog, source, name, makers):
+    calls = Call("funcol.all_reduce"), Call("dist.all_reduce", options=source)
+    program = render(Case(calls), catalog)
+    recorded = outcome(program)
+    recorded.replies[1]["calls"][0][name] = _pack(*_snapshot(torch.zeros(2)))
+    judgement = judge(program, recorded, [], needs_graph=False)
+    assert [mismatch.makers for mismatch in judgement.mismatches] == [makers]
+    assert judgement.message.startswith(f"rank 1, collective {makers[0] + 1} ({calls[makers[0]].op}): {name}[0]")
+
+
 def test_special_values():
     special = torch.tensor([float("nan"), 0.0])
     assert mismatches(special, -special, signed=True).tolist() == [False, True]

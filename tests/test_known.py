@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from conftest import ROOT, conform, stored_run
@@ -22,6 +25,8 @@ def test_each_entry_has_a_witness_and_a_remedy(entry, catalog):
     assert program.case == entry.witness
     assert entry.covers_calls(program.traits)
     assert entry.fix in fixes.available() or entry.workaround
+    assert entry.basis
+    assert entry.seen_on
 
 
 def test_the_findings_page_is_current():
@@ -39,7 +44,11 @@ def test_a_pasted_entry_reads_back_as_windows_saves_it(encoding, tmp_path):
     [
         ("traits =", "trait =", "key trait: unknown key"),
         ('"eager"', '"egaer"', "key modes"),
-        ("trigger =", "# trigger =", "needs a `trigger`"),
+        ("doc =", "# doc =", "needs `doc`"),
+        ('"2.9.0"', '"2.9"', "key seen_on: write the release in full"),
+        ("link =", 'absent_on = ["2.9.0"]\nlink =', "2.9.0 is in both"),
+        ('"raw_memory"', '"raw"', "use one of raw_memory"),
+        ("link =", "config = { cse = false }\nlink =", "name the option in full"),
         ("link =", 'torch = "2.9"\nlink =', "key torch"),
         ("options = { layout", "option = { layout", "key witness.calls.option"),
     ],
@@ -47,6 +56,14 @@ def test_a_pasted_entry_reads_back_as_windows_saves_it(encoding, tmp_path):
 def test_a_mistake_is_named_with_its_entry(old, new, words, tmp_path):
     (tmp_path / "known.toml").write_text(STEPPED.to_toml().replace(old, new))
     with pytest.raises(ConformError, match=rf"known.toml: fault entry 1 \({STEPPED.id}\).*{words}"):
+        load_known(tmp_path / "known.toml")
+
+
+def test_an_entry_for_wrong_results_needs_evidence(tmp_path):
+    (tmp_path / "known.toml").write_text(
+        STEPPED.model_copy(update={"fix": "", "trigger": [], "predicts": {}}).to_toml()
+    )
+    with pytest.raises(ConformError, match="needs a `trigger`"):
         load_known(tmp_path / "known.toml")
 
 
@@ -63,35 +80,67 @@ def test_ranges_match_the_base_version():
     assert STEPPED.model_copy(update={"torch": ">=2.8"}).covers_release("2.8.0a0+git1234")
 
 
+def test_a_source_build_is_no_listed_release():
+    entry = STEPPED.model_copy(update={"seen_on": ["2.9.0"], "absent_on": ["2.13.0"]})
+    builds = ["2.9.0+cpu", "2.10.0", "2.13.0a0+git1234", "2.13.0+cpu", "2.14.0"]
+    assert [entry.was_seen_on(build) for build in builds] == [True, False, False, False, False]
+    assert [entry.covers_release(build) for build in builds] == [True, True, True, False, True]
+    assert [entry.is_expected_on(build) for build in builds] == [True, True, True, False, False]
+
+
+def test_dotted_keys_need_no_quotes(tmp_path):
+    keys = 'config = { torch._functorch.config.cse = false }\npredicts = { dist.all_reduce = "raw_memory" }\n'
+    (tmp_path / "known.toml").write_text(STEPPED.model_copy(update={"predicts": {}}).to_toml() + keys)
+    (entry,) = load_known(tmp_path / "known.toml")
+    assert (entry.config, entry.predicts) == ({"torch._functorch.config.cse": False}, {"dist.all_reduce": "raw_memory"})
+
+
+def test_every_silent_entry_has_a_twin():
+    script = "import hiding; print({entry.id for entry in hiding.silent_entries()} ^ set(hiding.TWINS))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "benchmarks", text=True) == "set()\n"
+
+
+class Scripted:
+    """An executor that gives a stepped case one judgement, and any cured case another."""
+
+    def __init__(self, stepped, cured):
+        self.stepped, self.cured = stepped, cured
+
+    def trial(self, program, mode):
+        return self.stepped if "layout" in program.case.calls[0].options and not program.patch else self.cured
+
+    def matcher(self, catalog):
+        return Matcher(self, catalog, stands=lambda entry: True, is_draft=lambda entry: False)
+
+
+def wrong(role="result", text=""):
+    return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", role, text)])
+
+
 @pytest.mark.parametrize(
-    ("role", "control", "known"),
-    [("result", "pass", True), ("result", "wrong", False), ("input", "pass", False)],
+    ("role", "cured", "known"),
+    [
+        ("result", Judgement("pass"), True),
+        ("result", wrong(), False),
+        ("result", Judgement("unknown"), False),
+        ("result", Judgement("unsupported"), False),
+        ("result", Judgement("graph-break", claimed=True), False),
+        ("input", Judgement("pass"), False),
+    ],
 )
-def test_an_entry_does_not_swallow_another_fault(catalog, role, control, known):
-    def judged(verdict):
-        return Judgement(verdict, mismatches=[Mismatch(0, 0, "x", role, "")])
-
-    class Executor:
-        def trial(self, program, mode):
-            assert "layout" not in program.case.calls[0].options
-            return judged(control)
-
+def test_only_a_cured_case_that_is_right_excuses_a_failure(catalog, role, cured, known):
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
-    entry, _ = Matcher(Executor(), catalog).explain(Failure(program, "eager", judged("wrong")), [STEPPED])
-    assert (entry is STEPPED) == known
+    entry = STEPPED.model_copy(update={"predicts": {}})
+    account = Scripted(wrong(role), cured).matcher(catalog).explain(Failure(program, "eager", wrong(role)), [entry])
+    assert account.entries == ((entry,) if known else ())
 
 
 @pytest.mark.parametrize(("text", "known"), [("x has shape (3,), expected (2,)", True), ("x[0] is 1", False)])
 def test_wrong_values_excuse_no_later_error(catalog, text, known):
-    class Executor:
-        def trial(self, program, mode):
-            if "layout" not in program.case.calls[0].options:
-                return Judgement("pass")
-            return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", text)])
-
     program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)), catalog)
-    failure = Failure(program, "eager", Judgement("error"))
-    assert (Matcher(Executor(), catalog).explain_consequence(failure, [STEPPED]) is STEPPED) == known
+    entry = STEPPED.model_copy(update={"predicts": {}, "fix": ""})
+    matcher = Scripted(wrong(text=text), Judgement("pass")).matcher(catalog)
+    assert (matcher.explain_consequence(Failure(program, "eager", Judgement("error")), [entry]) is entry) == known
 
 
 def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):
@@ -102,6 +151,6 @@ def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):
         for name, modes in [("all-run", ["eager"]), ("partly-run", ["eager", "compiled"])]
     ]
     (tmp_path / "known.toml").write_text("\n".join(entry.to_toml() for entry in entries))
-    flags = ["--known", tmp_path / "known.toml", "-k", op, "--modes", "eager", "--world-sizes", "2"]
+    flags = ["--known", tmp_path / "known.toml", "-k", "run", "--modes", "eager", "--world-sizes", "2"]
     done = conform("run", *flags, out=tmp_path / "run")
     assert {name: finding["state"] for name, finding in done.findings.items()} == {"all-run": "fixed"}

@@ -71,3 +71,18 @@ def test_files_that_users_wrote_load():
     assert entry.covers_calls(render(entry.witness, catalog).traits)
     names = [job.name for job in jobs(read_toml(RELEASED / "matrix.toml", Matrix))]
     assert names == ["cpu-gloo-2.13.0", "cpu-gloo-2.13.0-fix", "cuda-2.16.0", "cuda-nightly"]
+
+
+def test_an_entry_with_its_cause_loads():
+    (entry,) = load_known(RELEASED / "known-by-cause.toml")
+    assert (entry.known_by, entry.was_seen_on("2.13.0"), entry.covers_release("2.8.0")) == (
+        "cure and prediction",
+        True,
+        False,
+    )
+
+
+def test_an_entry_without_the_later_keys_still_excuses_its_fault(tmp_path):
+    flags = ["--cases", RELEASED / "cases", "--modes", "eager", "--world-sizes", "2"]
+    done = conform("run", *flags, "-k", "layout_stepped", out=tmp_path / "run")
+    assert (done.code, [finding["state"] for finding in done.findings.values()]) == (0, ["known"])

@@ -29,9 +29,13 @@ def make_run(folder, verdicts, state="new", **settings):
     """`verdicts` is by case. Every failing case belongs to the finding `bug`."""
     writer.create_folder(str(folder))
     for case, verdict in verdicts.items():
-        finding = "bug" if verdict == "error" else None
-        common = {"op": "op", "verdict": verdict, "case": f"op-{case}", "message": HOSTILE, "world_size": 2}
-        result = Result(mode="eager", dynamic="static", dtype="bool", seconds=0, finding=finding, spec={}, **common)
+        finding = "bug" if verdict in ("error", "wrong") else None
+        message, tried = "this torch has no op" if verdict == "missing" else HOSTILE, verdict != "not tried"
+        verdict = "unsupported" if verdict in ("missing", "not tried") else verdict
+        common = {"op": "op", "verdict": verdict, "case": f"op-{case}", "message": message, "world_size": 2}
+        result = Result(
+            mode="eager", dynamic="static", dtype="bool", seconds=0, finding=finding, spec={}, tried=tried, **common
+        )
         writer.append(folder, writer.RESULTS, result)
         if finding:
             bug = Finding(
@@ -61,13 +65,25 @@ def make_run(folder, verdicts, state="new", **settings):
         ({"a": "error"}, {"b": "error"}, ["unchanged"]),
         ({"a": "error", "b": "pass"}, {"a": "error", "b": "error"}, ["regressed"]),
         ({"a": "pass"}, {"a": "graph-break"}, ["newly breaking the graph"]),
-        ({"a": "pass"}, {"a": "unsupported"}, ["no longer covered"]),
+        ({"a": "pass"}, {"a": "unsupported"}, ["regressed"]),
+        ({"a": "graph-break"}, {"a": "unsupported"}, ["regressed"]),
+        ({"a": "pass"}, {"a": "not tried"}, ["no longer covered"]),
+        ({"a": "unsupported"}, {"a": "wrong"}, ["regressed"]),
+        ({"a": "error"}, {"a": "wrong"}, ["regressed"]),
+        ({"a": "not tried"}, {"a": "wrong"}, ["newly seen"]),
+        ({"a": "pass"}, {"b": "missing"}, ["regressed"]),
+        ({"a": "pass"}, {"b": "unsupported"}, []),
     ],
 )
 def test_diff_needs_a_paired_case_as_evidence(old, new, sections, tmp_path):
     diff = compare_runs(make_run(tmp_path / "old", old, "known"), make_run(tmp_path / "new", new, "known"))
     assert [section for section, changes in diff.changes.items() if changes] == sections
     assert diff.exit_code == (sections == ["regressed"])
+
+
+def test_a_diff_with_results_that_could_not_be_judged_is_not_green(tmp_path):
+    old, new = make_run(tmp_path / "old", {"a": "pass"}), make_run(tmp_path / "new", {"a": "unknown"})
+    assert compare_runs(old, new).exit_code == 2
 
 
 def test_hostile_text_stays_text(tmp_path):

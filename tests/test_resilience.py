@@ -183,6 +183,14 @@ def program(x):
     assert result["seconds"] > 4
 
 
+def test_a_hang_is_no_compile_whatever_its_path_and_even_in_an_import(tmp_path):
+    (folder := tmp_path / "triton-importlib").mkdir()
+    (folder / "stuck_on_import.py").write_text("import time\ntime.sleep(3600)\n")
+    (folder / "step.py").write_text("def inputs(*_):\n    return ()\ndef program():\n    import stuck_on_import\n")
+    done = conform("check", folder / "step.py", "--modes", "eager", "--timeout", "1", out=tmp_path / "run")
+    assert [result["verdict"] for result in done.results] == ["hang"]
+
+
 def test_a_full_disk_is_named_and_what_was_written_survives(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()

@@ -52,7 +52,7 @@ EDITS = {
     "Call `funcol.all_reduce`, with the fix": call(name=None),
     "Call `funcol.reduce_scatter_tensor` for each": call(op="funcol.reduce_scatter_tensor", name=None),
     "Skip the call": None,
-    "Check the output before": None,
+    "Reduce the values as uint8": whole(dtype="uint8"),
     "Call `dist.all_gather` for each": call(op="dist.all_gather"),
     "Pass the concatenated form": lambda case: case.with_call(0, Call(case.calls[0].op)),
     "Return the result": call(result=None),

@@ -135,10 +135,9 @@ class Backend:
         )
         return device
 
-    def reset_compiler(self) -> None:
-        import torch
-
-        torch.compiler.reset()
+    def once(self, work: Callable[[], object]) -> None:
+        """Change what all ranks in this process share. Each of them calls this."""
+        work()
 
     def launch(self, work: Callable[[], T]) -> T:
         return work()

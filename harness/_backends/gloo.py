@@ -14,7 +14,7 @@ ANY_BACKEND = (
     Capability(
         ("kind=complex", "reduce=product"),
         "complex tensors take only SUM and AVG",
-        r"does not support .* on complex|Invalid scalar type|[Cc]omplex",
+        r"does not support .* on complex|Invalid scalar type|[Cc]omplex|Invalid other op value",
         "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.ReduceOp",
     ),
 )

@@ -26,6 +26,7 @@ XLA = (
         None,
         _XLA + "csrc/dtype.cpp",
     ),
+    Capability(("invalid=*",), "XLA promises no check of an output's dtype or size", None, _GROUP),
     Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(
         ("reduce=avg|reduce=bxor",),
@@ -174,17 +175,17 @@ class XlaOnCpu(_Xla):
         import torch_xla.distributed.xla_backend  # noqa: F401
 
     def start_ranks(self, process_rank: int, world_size: int, serve: Callable[[int], None]) -> None:
-        import torch
-
         from harness._worker.replicas import run_replicas
 
         self._together = threading.Barrier(world_size)
-        self._resetting = threading.Barrier(world_size, action=torch.compiler.reset)
+        self._changing = threading.Barrier(world_size)
         self._turn = threading.Lock()
         run_replicas(world_size, serve)
 
-    def reset_compiler(self) -> None:
-        self._resetting.wait()
+    def once(self, work: Callable[[], object]) -> None:
+        if self._changing.wait() == 0:
+            work()
+        self._changing.wait()
 
     def launch(self, work: Callable[[], T]) -> T:
         self._together.wait()

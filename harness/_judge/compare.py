@@ -19,13 +19,16 @@ class Mismatch:
     role: Role
     text: str
     position: int = 0  # of the first wrong element, in the flattened tensor
+    makers: tuple[int, ...] = (0,)  # as in Expected
+    maker: str = ""  # names the first of them, in a program of several collectives
 
     @property
     def misshapen(self) -> bool:
         return self.text.startswith(f"{self.name} has shape ")
 
     def __str__(self) -> str:
-        return f"rank {self.rank}{f', call {self.call + 1}' if self.call else ''}: {self.text}"
+        place = [f"rank {self.rank}", f"call {self.call + 1}" if self.call else "", self.maker]
+        return f"{', '.join(filter(None, place))}: {self.text}"
 
 
 def unpack(packed: Packed) -> torch.Tensor:
@@ -55,7 +58,7 @@ def compare(
     found = []
     for name, wanted in expected.items():
         if wanted and (difference := _difference(name, observed.get(name), wanted)):
-            found.append(Mismatch(rank, call, name, wanted.role, *difference))
+            found.append(Mismatch(rank, call, name, wanted.role, *difference, wanted.makers))
     surplus = [name for name in observed if name not in expected]
     return found + [Mismatch(rank, call, name, "result", f"{name} should not exist") for name in surplus]
 

@@ -7,13 +7,16 @@ from dataclasses import replace
 from typing import Literal
 
 from harness._backends.base import Backend
-from harness._judge.verdict import Judgement, first_error, headline, judge, judge_error
+from harness._judge.errors import first_error, full_text, headline
+from harness._judge.lapses import Lapse, Lapses
+from harness._judge.verdict import Judgement, judge, judge_error
 from harness._modes import EAGER, compile_arguments, runs_needed
 from harness._render.program import Program, Refusal
 from harness._run.pool import Pool
 from harness._run.torchrun import Lost
+from harness._settings import Plan
 from harness._traits import all_hold
-from harness._worker.wire import PEER_GONE, Request
+from harness._worker.wire import PEER_GONE, Patch, Request
 
 # Unless it must be "sure", a first hang or crash stands, and "hasty" hardly waits for one. These are for
 # searches whose end result is confirmed.
@@ -27,9 +30,13 @@ _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
 
 
 class Executor:
-    def __init__(self, pool: Pool, backend: Backend, timeout: float, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, pool: Pool, backend: Backend, plan: Plan, note: Callable[[str], None], on_lapse: Callable[[Lapse], None]
+    ) -> None:
         self.pool = pool
-        self._backend, self._timeout, self._note = backend, timeout, note
+        self._backend, self._timeout, self._note = backend, plan.timeout, note
+        self._torch = plan.environment["torch"]
+        self._lapses = Lapses(plan.timeout, on_lapse)
 
     def refusals(self, program: Program) -> list[Refusal]:
         table = [
@@ -46,9 +53,7 @@ class Executor:
 
     def has_function(self, name: str, world_size: int) -> bool:
         nothing = "program = None\ndef each_call(rank, device): return []"
-        request = Request(
-            text=nothing, path="", compile=None, requires=(name,), eager_ranks=[], runs=1, graph="", reuse=False
-        )
+        request = self._request(Program(name, nothing, world_size, {}, [], requires=(name,)), EAGER, True, False)
         with contextlib.suppress(Lost):
             replies = self.pool.run(request, world_size, self._timeout).replies
             return not any(reply["status"] == "missing" for reply in replies.values())
@@ -57,26 +62,26 @@ class Executor:
     def trial(self, program: Program, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
         """With `reuse`, the function compiled for the last program serves again if its source is the same."""
         if reason := self.cannot_run(program):
-            return Judgement("unsupported", reason)
+            return Judgement("unsupported", reason, reason=reason, tried=False)
         whole = not program.breaks_graph
         first = self._settled(program, mode, whole, rigour, reuse)
         error = first_error(first.outcome)
         if mode != EAGER and not (whole or program.traceable or program.must_reject) and first.verdict == "pass":
             return replace(first, verdict="graph-break", message="Dynamo does not trace this collective")
         if mode == EAGER or not whole or not error or first.verdict == "crash":
-            return replace(first, partly_eager=program.partly_eager or not whole, broke_graph=not whole)
+            partly_eager = first.partly_eager or program.partly_eager or not whole
+            return replace(first, partly_eager=partly_eager, broke_graph=not whole)
         if program.traceable and not error["from_tracing"]:
             return replace(first, partly_eager=program.partly_eager)
         second = self._settled(program, mode, False, rigour, False)
         if second.verdict == "pass" and not program.must_reject:
             claimed = program.traceable and first.verdict != "unsupported"
-            detail = f"{error['type']}: {error['message']}"
             return Judgement(
-                "graph-break", headline(error), detail, error["where"], claimed=claimed, outcome=first.outcome
+                "graph-break", headline(error), full_text(error), error["where"], claimed=claimed, outcome=first.outcome
             )
-        if second.verdict == "error" and _SHAPE_CHECK_FAILED.search(error["message"]):
+        if second.verdict == "error" and not program.must_reject and _SHAPE_CHECK_FAILED.search(error["message"]):
             # The tracer found a fault of its own, which eager's error would hide.
-            return judge_error(program, error, self.refusals(program), first.outcome)
+            return judge_error(error, self.refusals(program), first.outcome)
         return replace(second, partly_eager=True, broke_graph=True)
 
     def repeat(self, program: Program, mode: str, tries: int, *, rigour: Rigour = "sure") -> Judgement:
@@ -86,18 +91,23 @@ class Executor:
                 return judgement
         return self.trial(program, mode, rigour=rigour)
 
-    def _settled(self, program: Program, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
-        """A hang, a death or a lost peer counts only if it happens again on fresh workers."""
-        request = Request(
+    def _request(self, program: Program, mode: str, whole: bool, reuse: bool) -> Request:
+        return Request(
             text=program.text,
             path=program.path,
-            compile=compile_arguments(mode, program.dynamic, whole),
+            compile=compile_arguments(mode, program.dynamic, whole, self._torch),
             requires=program.requires,
             eager_ranks=sorted(program.eager_ranks),
             runs=runs_needed(mode),
             graph=program.graph,
             reuse=reuse,
+            patch=Patch(fixes=list(program.patch.fixes), config=dict(program.patch.config)),
+            awaited=list(program.rejecting),
         )
+
+    def _settled(self, program: Program, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
+        """A hang, a death or a lost peer is the case's own only if it happens again on fresh workers."""
+        request = self._request(program, mode, whole, reuse)
         needs_graph = mode != EAGER and (whole or (program.breaks_graph and program.traceable))
         doubts: list[Judgement] = []
         for _ in range(_ATTEMPTS):
@@ -105,28 +115,31 @@ class Executor:
                 self.pool.refresh()  # a user's program may leave anything behind, DTensor's cached groups for one
             hasty = rigour == "hasty" and not any("large" in traits for traits in program.traits)
             brief = _HASTY_PATIENCE if hasty else _FIRST_PATIENCE
-            patience = self._timeout if doubts else min(self._timeout, brief * self._backend.slowness)
+            patient = doubts or (rigour == "sure" and self._lapses.under_watch(program))
+            patience = self._timeout if patient else min(self._timeout, brief * self._backend.slowness)
             try:
                 outcome = self.pool.run(request, program.world_size, patience)
             except Lost as error:
                 self._note(f"torchrun was lost ({error}) and started again")
                 continue
+            self._lapses.count_run(program)
             judgement = judge(program, outcome, self.refusals(program), needs_graph=needs_graph)
             limit = self._backend.set_up_failure
             if limit and judgement.verdict == "crash" and re.search(limit, judgement.detail):
-                return Judgement("unsupported", f"{self._backend.label} cannot run this program")
+                reason = f"{self._backend.label} cannot run this program"
+                return Judgement("unsupported", reason, reason=reason, tried=False)
             if judgement.verdict == "wrong":
                 self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
             if _BUILD_FAILED.search(judgement.detail + judgement.message) and self.pool.abandon_compile_cache():
                 self._note(f"a C++ build failed during {program.id}, so it was tried again on an empty compile cache")
                 continue
-            if outcome.oversized:
+            if outcome.oversized or outcome.uncompiled:
                 return judgement
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
             if not suspect:
-                for doubt in (doubt for doubt in doubts if doubt.verdict == "crash"):
-                    self._note(f"{doubt.message} during {program.id}, but not on fresh workers")
-                return judgement
+                for doubt in doubts:
+                    self._lapses.add(program, mode, doubt)
+                return replace(judgement, hangs=sum(doubt.verdict == "hang" for doubt in doubts))
             if _confirmed(judgement, doubts, rigour):
                 return judgement
             doubts.append(judgement)

@@ -1,5 +1,6 @@
 """The reference for a user's own program: its `expected`, or else what eager gave."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,21 +29,41 @@ class _Shown(str):
         return str(self)
 
 
+def is_result(name: str) -> bool:
+    """Whether a file's `expected` must account for this value. It need not say how a DTensor is distributed."""
+    return name.startswith("result") and not name.endswith("'s distribution")
+
+
 def with_reference(program: Program, stated: Outcome | None, eager: Outcome | None) -> Program:
-    """Results come from `stated` if there is one; gradients always come from eager."""
+    """Results come from `stated` if there is one, and all else from `eager`."""
     expected = []
     for rank in range(program.world_size):
         seen: Mapping[str, Any] = eager.replies[rank]["calls"][0] if eager else {}
         if stated:
-            gradients = {name: value for name, value in seen.items() if not name.startswith("result")}
-            seen = {**stated.replies[rank]["calls"][0], **gradients}
+            results = stated.replies[rank]["calls"][0]
+            seen = results | {name: value for name, value in seen.items() if not (is_result(name) or name in results)}
         expected.append([{name: _expect(name, value) for name, value in seen.items()}])
     return replace(program, expected=expected, open_ended=eager is None)
 
 
+def why_incomparable(program: Program) -> str:
+    """What keeps agreement with this reference from meaning that the program is right."""
+    values = [(name, each.value) for (call,) in program.expected for name, each in call.items() if each]
+    for name, value in values:
+        if isinstance(value, str) and (opaque := re.fullmatch(r"'<opaque (\w+)>'", value)):
+            return (
+                f"its {name} has the type {opaque[1]}, which gives no value to compare; return tensors or plain values"
+            )
+    if all(isinstance(value, str) and value in ("None", "()") for _, value in values) and not program.open_ended:
+        return "it returns nothing and has no tensor among its arguments; return what it computes"
+    return ""
+
+
 def _expect(name: str, value: Any) -> Expected:
-    role: Role = "result" if name.startswith("result") else "gradient"
+    role: Role = "gradient" if name.startswith("argument") and ".grad" in name else "result"
     if isinstance(value, str):
         return Expected(_Shown(value), role)
     tensor = unpack(value)
-    return Expected(tensor, role, *_TOLERANCES.get(tensor.dtype, (0.0, 0.0)))
+    # A Python number has usually come from a float32 tensor.
+    precision = torch.float32 if name.endswith(" (a number)") else tensor.dtype
+    return Expected(tensor, role, *_TOLERANCES.get(precision, (0.0, 0.0)))

@@ -2,10 +2,12 @@
 
 import re
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from harness._judge.compare import Mismatch, compare
+from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
+from harness._judge.reference import is_result
 from harness._modes import Verdict
 from harness._render.program import Program, Refusal, Role
 from harness._run.outcome import Outcome
@@ -26,6 +28,9 @@ class Judgement:
     detail: str = ""  # the text that patterns are matched against
     where: str = ""
     mismatches: Sequence[Mismatch] = ()
+    reason: str = ""  # why a refusal is allowed
+    tried: bool = True  # False if the harness, not torch, could not take the case
+    hangs: int = 0  # on earlier attempts
     partly_eager: bool = False  # some of it ran outside a graph, where eager's faults show too
     broke_graph: bool = False  # it ran with fullgraph=False
     claimed: bool = False  # a graph break in something that Dynamo claims to trace
@@ -34,6 +39,10 @@ class Judgement:
     @property
     def is_fault(self) -> bool:
         return self.verdict in _FAULTS or self.claimed
+
+    @property
+    def is_right(self) -> bool:
+        return self.verdict in ("pass", "graph-break") and not self.claimed
 
     @property
     def symptoms(self) -> set[Role]:
@@ -64,68 +73,89 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
         return _death(outcome)
     for reply in replies.values():
         if reply["error"] and reply["status"] == "missing":
-            return Judgement("unsupported", reply["error"]["message"], outcome=outcome)
-        if reply["error"] and reply["status"] == "oversized":
-            # No drawn case expects that much.
-            return Judgement("wrong" if program.case else "unknown", reply["error"]["message"], outcome=outcome)
+            message = reply["error"]["message"]
+            return Judgement("unsupported", message, reason=message, outcome=outcome)
+        if reply["error"] and reply["status"] in ("oversized", "uncompiled"):
+            too_much = program.case and reply["status"] == "oversized"  # no drawn case expects that much
+            return Judgement("wrong" if too_much else "unknown", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "setup":
             return Judgement(
                 "unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome
             )
-    if error := first_error(outcome):
-        return judge_error(program, error, refusals, outcome)
+    if program.must_reject:
+        return _rejection(program, outcome, refusals)
+    if errors := list(raised(outcome).values()):
+        causes = [error for error in errors if not PEER_GONE.search(error["message"])] or errors
+        # One rank's refusal does not excuse another's error.
+        return min((judge_error(e, refusals, outcome) for e in causes), key=lambda j: j.verdict == "unsupported")
     if outcome.stuck:
-        message = f"no answer within {outcome.waited:g} s from rank {', '.join(map(str, outcome.stuck))}"
-        return Judgement("hang", message, message, outcome=outcome)
+        return _hang(outcome, outcome.stuck)
     if len(replies) != program.world_size or any(len(r["calls"]) < len(program.expected[0]) for r in replies.values()):
         return Judgement("unknown", "some ranks or calls did not run", outcome=outcome)
-    if program.must_reject:
-        message = f"{program.must_reject} was accepted"
-        return Judgement("accepted", message, message, outcome=outcome)
+    exempt = program.eager_ranks | program.idle_ranks
+    all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in exempt)
+    if found := _mismatches(program, replies):
+        message = str(found[0])
+        return Judgement("wrong", message, message, mismatches=found, partly_eager=not all_graphs_ran, outcome=outcome)
+    if needs_graph and not all_graphs_ran:
+        return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
+    return Judgement("pass", outcome=outcome)
+
+
+def judge_error(error: Raised, refusals: Sequence[Refusal], outcome: Outcome) -> Judgement:
+    message, detail = headline(error), full_text(error)
+    if _MACHINE_TROUBLE.search(detail) and not _ABSURD_ALLOCATION.search(detail):
+        return Judgement("unknown", message, outcome=outcome)
+    for refusal in refusals if not is_broken_code(error) else ():
+        if re.search(refusal.pattern, detail):
+            return Judgement("unsupported", message, detail, reason=refusal.reason, outcome=outcome)
+    return Judgement("error", message, detail, error["where"], outcome=outcome)
+
+
+def _mismatches(program: Program, replies: Mapping[int, Reply]) -> list[Mismatch]:
+    """Those of the earliest collective first: the later ones may only have passed its values on."""
     found = [
         mismatch
         for rank, reply in replies.items()
         for at, seen in enumerate(reply["calls"])
         for mismatch in compare(rank, at, seen, program.expected[rank][at % len(program.expected[rank])])
     ]
-    found = [mismatch for mismatch in found if not (program.open_ended and mismatch.name.endswith(".grad"))]
+    if program.open_ended:
+        found = [m for m in found if is_result(m.name) or m.name in program.expected[m.rank][0]]
     # Wrong values matter more than the metadata or return value that may come with them.
     found = [mismatch for mismatch in found if mismatch.role not in ("metadata", "return")] or found
-    if found:
-        return Judgement("wrong", str(found[0]), str(found[0]), mismatches=found, outcome=outcome)
-    exempt = program.eager_ranks | program.idle_ranks
-    if needs_graph and not all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in exempt):
-        return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
-    return Judgement("pass", outcome=outcome)
+    if program.case and len(calls := program.case.calls) > 1:
+        found = [replace(m, maker=f"collective {m.makers[0] + 1} ({calls[m.makers[0]].op})") for m in found]
+    return sorted(found, key=lambda mismatch: (mismatch.role == "gradient", mismatch.makers[0]))
 
 
-def first_error(outcome: Outcome) -> Raised | None:
-    errors = [reply["error"] for _, reply in sorted(outcome.replies.items()) if reply["status"] == "raised"]
-    return min(errors, key=lambda error: bool(PEER_GONE.search(error["message"])), default=None)
+def _rejection(program: Program, outcome: Outcome, refusals: Sequence[Refusal]) -> Judgement:
+    """Every rank that has the invalid argument must raise, and on purpose."""
+    errors = {rank: error for rank, error in raised(outcome).items() if rank in program.rejecting}
+    judged = {rank: judge_error(error, refusals, outcome) for rank, error in errors.items()}
+    if accepting := [rank for rank in program.rejecting if rank in outcome.replies and rank not in errors]:
+        message = f"{program.must_reject} was accepted" + (f" on {_ranks(accepting)}" if errors else "")
+        return Judgement("accepted", message, message, outcome=outcome)
+    for rank, error in errors.items():
+        # A user's program is held to eager, however that raises.
+        accident = judged[rank].verdict == "error" and program.case and not is_deliberate(error)
+        if accident or judged[rank].verdict == "unknown":
+            return judged[rank]
+    if stuck := [rank for rank in program.rejecting if rank in outcome.stuck]:
+        return _hang(outcome, stuck)
+    if not errors or len(errors) < len(program.rejecting):
+        return Judgement("unknown", "some ranks or calls did not run", outcome=outcome)
+    refused = next((judgement for judgement in judged.values() if judgement.verdict == "unsupported"), None)
+    return refused or Judgement("pass", f"rejected: {next(iter(judged.values())).message}", outcome=outcome)
 
 
-def judge_error(program: Program, error: Raised, refusals: Sequence[Refusal], outcome: Outcome) -> Judgement:
-    message, detail = headline(error), f"{error['type']}: {error['message']}"
-    if _MACHINE_TROUBLE.search(detail) and not _ABSURD_ALLOCATION.search(detail):
-        return Judgement("unknown", message, outcome=outcome)
-    for refusal in refusals:
-        if re.search(refusal.pattern, detail):
-            return Judgement("unsupported", refusal.reason, detail, outcome=outcome)
-    if program.must_reject:
-        return Judgement("pass", f"rejected: {message}", outcome=outcome)
-    return Judgement("error", message, detail, error["where"], outcome=outcome)
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank {', '.join(map(str, ranks))}"
 
 
-def headline(error: Raised) -> str:
-    """One line with the root cause, out of the pages that Dynamo wraps around it."""
-    text = error["message"].strip()
-    if inner := re.search(r"(?:: got |raised exception )(\w+)\(\[?(.*)", text):
-        return f"{inner[1]}: {inner[2].rstrip(')]').strip(chr(34) + chr(39))}"[:400]
-    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
-    if lines[0].endswith("raised:") and len(lines) > 1:
-        return lines[1][:400]
-    context = re.search(r"Developer debug context: (.+)", text) if error["from_tracing"] else None
-    return f"{error['type']}: {lines[0]}{f' ({context[1]})' if context else ''}"[:400]
+def _hang(outcome: Outcome, stuck: Sequence[int]) -> Judgement:
+    message = f"no answer within {outcome.waited:g} s from {_ranks(stuck)}"
+    return Judgement("hang", message, message, outcome=outcome)
 
 
 def _death(outcome: Outcome) -> Judgement:

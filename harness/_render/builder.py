@@ -10,9 +10,11 @@ from harness._case import COMPILED_FOR, MAX_ELEMENTS, Call, Case, Shape, parse_s
 from harness._catalog import Collective
 from harness._render import steps
 from harness._render.choices import Choices, Inapplicable, Picker
-from harness._render.draft import Draft, Variable, shares_storage
+from harness._render.draft import Draft, Variable
+from harness._render.lineage import shares_storage
 from harness._render.observation import Observation, observe
 from harness._render.program import Program, Refusal
+from harness._render.semantics import Semantics
 from harness._render.site import Site
 from harness._render.source import compiled_function, program_text
 from harness._render.values import kind
@@ -20,6 +22,7 @@ from harness._traits import option_trait
 
 LARGE = 4096  # elements in one block
 
+_DOCUMENTED = Semantics()
 _REUSE_CHANCE = {"static": 0.12, "dynamic": 0.4, "automatic": 0.9}  # automatic shapes start at a second call
 _STRIDE_TRAITS = {"strided", "gaps", "mixed_strides"}
 _LAYOUT_REFUSAL = Refusal(
@@ -30,7 +33,10 @@ _LAYOUT_REFUSAL = Refusal(
 
 
 def render(
-    case: Case, catalog: Mapping[str, Collective], picker: Callable[[int | None], Picker] | None = None
+    case: Case,
+    catalog: Mapping[str, Collective],
+    picker: Callable[[int | None], Picker] | None = None,
+    semantics: Semantics = _DOCUMENTED,
 ) -> Program:
     """Raises Inapplicable if the case has no exact result. `Program.case` drops options that had no effect.
 
@@ -48,7 +54,7 @@ def render(
 
     # A late rank shows only on a second call, when no rank is compiling any more.
     rounds = 3 if reuse != "once" else 2 if late else 1
-    first, traits = _render_round(case, ops, shared, own, 0, late)
+    first, traits = _render_round(case, ops, shared, own, 0, late, semantics)
     draft = first.draft
     calls = tuple(Call(c.op, c.shape, dict(sorted(o.taken.items()))) for c, o in zip(case.calls, own, strict=True))
     observations = [first]
@@ -61,7 +67,7 @@ def render(
             raise Inapplicable("the earlier call was of another program")
         resized = tuple(replace(call, shape=shape) for call, shape in zip(calls, shapes, strict=True))
         replayed = [Choices(call.options) for call in calls]
-        later, later_traits = _render_round(replace(case, calls=resized), ops, shared, replayed, at, late)
+        later, later_traits = _render_round(replace(case, calls=resized), ops, shared, replayed, at, late, semantics)
         if (later.draft.body, later.lines) != (draft.body, first.lines):
             raise Inapplicable("the later call would need another program")
         draft.traits |= later.draft.traits
@@ -86,7 +92,9 @@ def render(
         offered=[choices.offered for choices in (*own, shared)],
         graph=compiled_function(first),
         dynamic=dynamic,
+        feeders=[frozenset(each) for each in draft.lineage.feeders],
         must_reject=draft.must_reject,
+        rejecting=tuple(sorted(draft.rejecting)),
         refusals=tuple(dict.fromkeys(draft.refusals)),
         requires=tuple(dict.fromkeys(draft.requires)),
         traceable=not any("untraced" in found for found in traits),
@@ -130,9 +138,9 @@ def _grow(shape: Shape, by: int) -> Shape:
 
 
 def _render_round(
-    case: Case, ops: list[Collective], shared: Choices, own: list[Choices], at: int, late: bool
+    case: Case, ops: list[Collective], shared: Choices, own: list[Choices], at: int, late: bool, semantics: Semantics
 ) -> tuple[Observation, list[set[str]]]:
-    draft = Draft(case.world_size, getattr(torch, case.dtype), shared, case.seed, at, len(ops))
+    draft = Draft(case.world_size, getattr(torch, case.dtype), shared, case.seed, at, len(ops), semantics)
     draft.reused = "reuse" in shared.taken or late
     if kind(draft.dtype) == "float":
         through = all(op.differentiable for op in ops)

@@ -12,7 +12,9 @@ from harness._case import Shape
 from harness._render import values
 from harness._render.choices import Choices, Inapplicable
 from harness._render.layouts import place
+from harness._render.lineage import Lineage, shares_storage
 from harness._render.program import Refusal, Role
+from harness._render.semantics import Semantics
 from harness._worker import prelude
 
 Ranks = tuple[int, ...]
@@ -45,6 +47,7 @@ class Draft:
     seed: int
     round: int  # which call of the program this is
     collectives: int
+    semantics: Semantics
     wide: bool = False
     grad: str = "none"
     reused: bool = False
@@ -69,6 +72,8 @@ class Draft:
     requires: list[str] = field(default_factory=list)
     traits: set[str] = field(default_factory=set)
     must_reject: str = ""
+    rejecting: set[int] = field(default_factory=set)
+    lineage: Lineage = field(default_factory=Lineage)
 
     def __post_init__(self) -> None:
         self.everyone: Ranks = tuple(range(self.world_size))
@@ -83,7 +88,9 @@ class Draft:
 
     def name(self, stem: str) -> str:
         self._names[stem] += 1
-        return stem if self._names[stem] == 1 else f"{stem}{self._names[stem]}"
+        name = stem if self._names[stem] == 1 else f"{stem}{self._names[stem]}"
+        self.lineage.owners[name] = self.lineage.current
+        return name
 
     def by_rank(self, items: Sequence[object]) -> str:
         sources = [values.literal(item) for item in items]
@@ -168,7 +175,7 @@ class Draft:
                 self.in_flight = [other for other in self.in_flight if other is not entry]
 
     def write(self, name: str, rank: int, value: torch.Tensor) -> None:
-        target = self.scopes[rank][name]
+        target = self.semantics.target(self.scopes[rank][name])
         if overlaps(target):
             once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
             if not torch.equal(value, value[once].expand_as(value)):
@@ -179,10 +186,6 @@ class Draft:
 
 def overlaps(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-
-
-def shares_storage(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
-    return any(tensor.untyped_storage() is other.untyped_storage() for other in others)
 
 
 def _period(shape: Shape, stride: Shape | None) -> int:

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from harness._render import values
-from harness._render.draft import Draft, Variable, shares_storage
+from harness._render.draft import Draft, Variable
 from harness._render.layouts import CONTIGUOUS, layouts_for
+from harness._render.lineage import shares_storage
 from harness._render.program import Expected, Role
 from harness._worker.prelude import leaves
 
@@ -95,6 +97,8 @@ def _apply_weights(draft: Draft) -> list[Variable]:
             continue
         if any(shares_storage(tensor, draft.inexact) for tensor in draft.tensors(name, ranks)):
             continue
+        value = draft.scopes[ranks[0]][name]
+        draft.lineage.derive_from(name, value, written=shares_storage(value, draft.written))
         weight = _like(draft, "weight", variable, CONTIGUOUS, leaf=True)
         draft.returned[index] = Variable(draft.compute("z", f"{name} * {weight}", ranks, arithmetic=True), ranks)
         weighted.append(draft.returned[index])
@@ -146,9 +150,10 @@ def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> di
             value = torch.zeros_like(value) if value.grad is None else value.grad
         elif attribute:
             value = getattr(value, attribute)
+        makers = partial(draft.lineage.makers, variable.removesuffix("'s metadata"), gradient=role == "gradient")
         for key, leaf in leaves(name, value).items():
             if not isinstance(leaf, torch.Tensor):
-                expected[key] = Expected(leaf, role)
+                expected[key] = Expected(leaf, role, makers=makers(leaf, written=False))
                 continue
             if shares_storage(leaf, unspecified):
                 expected[key] = None
@@ -158,5 +163,7 @@ def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> di
             if written and own == "input":
                 own = "result" if role == "input" else "storage"
             rounded = shares_storage(leaf, draft.inexact) or (role == "gradient" and draft.grad == "inputs")
-            expected[key] = Expected(leaf.detach(), own, average if rounded else 0.0, signed=moves_only)
+            expected[key] = Expected(
+                leaf.detach(), own, average if rounded else 0.0, signed=moves_only, makers=makers(leaf, written=written)
+            )
     return expected

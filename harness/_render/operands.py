@@ -57,7 +57,12 @@ class Operands:
                 self.traits.add("mixed_strides")
             if "gaps" not in self.traits and len({tuple(order) for order in orders}) > 1:
                 self.traits.add("mixed_order")
-        return Operand(name, ranks)
+        return Operand(name, [self._as_read(value) for value in ranks])
+
+    def _as_read(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._as_read(item) for item in value]
+        return value if value is None else self._draft.semantics.read(value)
 
     def flowing(self, shapes: Sequence[Shape], *, isolated: bool) -> Operand:
         """An input that may come from earlier in the program, through local steps."""
@@ -118,6 +123,8 @@ class Operands:
                 sources.append("odd_alias")
             sources += [f"odd_{source}" for source in usable]
         source = self._choices.choose("source", sources, 0.8)
+        if source != "fresh":
+            draft.lineage.take(usable["previous" if source.endswith("previous") else "same"])
         if source in usable:
             return steps.refit(draft, usable[source], shape, members)
         name = self.fresh(shapes)

@@ -18,6 +18,7 @@ class Expected:
     rtol: float = 0.0
     atol: float = 0.0
     signed: bool = False
+    makers: tuple[int, ...] = (0,)  # the collective that produced it, then the others that could have spoilt it
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,23 @@ class Refusal:
 
     reason: str
     pattern: str
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change to torch under which a program runs: reference fixes by name, and config options."""
+
+    fixes: tuple[str, ...] = ()
+    config: tuple[tuple[str, Any], ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.fixes or self.config)
+
+    def __or__(self, other: "Patch") -> "Patch":
+        return Patch(tuple(sorted({*self.fixes, *other.fixes})), tuple(dict(self.config + other.config).items()))
+
+    def __str__(self) -> str:
+        return ", ".join([*(f"the fix {name}" for name in self.fixes), *(f"{k} = {v!r}" for k, v in self.config)])
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,9 @@ class Program:
     offered: Sequence[Mapping[str, Sequence[Option]]] = ()  # by collective, then the case's own
     graph: str = ""  # the source of `program` alone
     dynamic: str = "static"
+    feeders: Sequence[frozenset[int]] = ()  # by collective: itself, and the earlier ones that its inputs depend on
     must_reject: str = ""
+    rejecting: tuple[int, ...] = ()  # the ranks that have the invalid argument
     refusals: tuple[Refusal, ...] = ()
     requires: tuple[str, ...] = ()
     traceable: bool = True  # Dynamo claims to trace all of it
@@ -51,11 +71,16 @@ class Program:
     idle_ranks: frozenset[int] = field(default_factory=frozenset)  # have nothing to compile
     partly_eager: bool = False
     path: str = ""  # of a user's own program
-    open_ended: bool = False  # it may show gradients for which there is no reference
+    open_ended: bool = False  # it has a reference for its results only
+    patch: Patch = Patch()
 
     @property
     def id(self) -> str:
         return case_id(self.op, self.spec)
+
+    @property
+    def operations(self) -> list[str]:
+        return list(dict.fromkeys(call.op for call in self.case.calls)) if self.case else [self.op]
 
     @property
     def dtype(self) -> str:

@@ -46,6 +46,7 @@ class Site:
         self.function = choices.choose("name", names, 0.3)
         draft.requires.append(self.function)
         self._operands = Operands(draft, choices, self.members)
+        draft.lineage.begin(self._operands.passed)
         self._writes: list[tuple[str, Sequence[torch.Tensor | None]]] = []
         self._results: list[Variable] = []
         self._traits: set[str] = set() if op.traced else {"untraced"}
@@ -107,7 +108,7 @@ class Site:
 
     def reduce(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The documented result of the drawn reduce op."""
-        return reductions.reduce(tensors, self._operands.reduction)
+        return self._draft.semantics.reduce(tensors, self._operands.reduction)
 
     def input(self, shape: Shapes | None = None, *, isolated: bool = False) -> Operand:
         """An input tensor. An `isolated` one shares memory with nothing else in the program."""
@@ -140,7 +141,8 @@ class Site:
         if flaw == "no":
             self._writes.append((name, results))
         else:
-            self.must_reject(f"an output of the wrong {'dtype' if flaw == 'dtype' else 'size'}")
+            draft.must_reject = f"an output of the wrong {'dtype' if flaw == 'dtype' else 'size'}"
+            draft.rejecting |= {rank for rank, tensor in zip(self.members, results, strict=True) if tensor is not None}
         return self._operands.operand(name)
 
     def outputs(self, results: Sequence[Tensors], *, only: int | None = None, checks: Sequence[str] = ()) -> Operand:
@@ -211,8 +213,9 @@ class Site:
         self._call_for(results, arguments, unpack=True)
 
     def must_reject(self, what: str) -> None:
-        """The call is invalid, and must raise."""
+        """The call is invalid, and must raise on every rank of the group."""
         self._draft.must_reject = what
+        self._draft.rejecting.update(self.members)
 
     def may_refuse(self, reason: str, pattern: str) -> None:
         """The call may raise with a message that the regular expression finds. If it returns, it must be right."""
@@ -247,7 +250,7 @@ class Site:
         self.lines(f"{target} = {self.function}({', '.join([*map(str, arguments), group])})")
         self._results = []
         for name, result in zip(names, results, strict=True):
-            tensors = self._each(result)
+            tensors = draft.semantics.returned(self._each(result), self._operands.passed, self._operands.reduction)
             like = next(tensor for tensor in tensors if tensor is not None)
             for rank, tensor in zip(self.members, tensors, strict=True):
                 value = like.detach() if tensor is None else tensor

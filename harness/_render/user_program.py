@@ -13,19 +13,18 @@ _ADAPTER = """
 def each_call(rank, device):
     import torch
     torch.manual_seed(rank)
-    made = inputs(rank, {world_size}, device)
+    made = _defined_memory(lambda: inputs(rank, {world_size}, device))
     yield made if isinstance(made, (list, tuple)) else [made]
 
 def observe(program, rank, device, *arguments):
-    result = program(*arguments)
-    return {{**_leaves("result", result), **_gradients(result, arguments)}}
+    return _effects(program(*arguments), arguments)
 """
 _EXPECTED_ADAPTER = """
 def each_call(rank, device):
     yield []
 
 def observe(program, rank, device):
-    return _leaves("result", expected(rank, {world_size}))
+    return _flatten("result", expected(rank, {world_size}))
 """
 
 

@@ -37,6 +37,7 @@ class Coverage:
     unknown: pd.DataFrame
     blinded: pd.DataFrame
     blinded_share: float
+    by_minimal_case: list[Finding]  # known faults for which there is no better evidence
 
 
 def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding]) -> Coverage:
@@ -63,6 +64,7 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
         unknown=_reasons(frame[kinds == "unknown"]),
         blinded=blinded.rename_axis("known fault").reset_index(),
         blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
+        by_minimal_case=[f for f in findings if f.state == "known" and f.known_by == "minimal case"],
     )
 
 
@@ -72,7 +74,9 @@ def _cell(counts: dict[object, int] | dict[str, int]) -> Cell:
 
 
 def _reasons(frame: pd.DataFrame) -> pd.DataFrame:
-    reasons = frame["message"].astype(str).str.replace(r" \(.*", "", regex=True).str.slice(0, 160).rename("reason")
+    said = frame["message"].astype(str).str.replace(r" \(.*", "", regex=True).str.slice(0, 160)
+    allowed = frame["reason"].astype(str)
+    reasons = said.where(allowed.eq("") | allowed.eq(frame["message"]), allowed + ": " + said).rename("reason")
     grouped = frame.groupby(reasons).agg(
         cases=("op", "size"), operations=("op", lambda ops: ", ".join(sorted(set(ops))))
     )

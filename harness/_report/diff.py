@@ -12,10 +12,11 @@ from harness._store.records import Finding
 from harness._store.table import to_frame
 
 _RIGHT = ["pass", "graph-break"]
-_NOISE = ("workers", "python", "torch_path", "label")
+_NOISE = ("workers", "python", "torch_path", "torch_files", "label")
+_WORSE_THAN_A_REFUSAL = ["wrong", "accepted", "hang", "crash"]
 
 SECTIONS = {
-    "regressed": "Cases that were right before fail now.",
+    "regressed": "Cases that were right before fail or are refused now, or that raised before and are wrong now.",
     "newly seen": "The old run never tried these, or could not tell.",
     "newly breaking the graph": "Still right, but no longer traced whole.",
     "no longer covered": "The new run says nothing about these.",
@@ -44,8 +45,11 @@ class Diff:
     @property
     def warnings(self) -> list[str]:
         cut = [(name, s) for name, s in (("old", self.old), ("new", self.new)) if s.run.status != "complete"]
-        return [f"The {name} run is not complete ({stored.run.status})." for name, stored in cut] + [
-            warning for stored in (self.old, self.new) for warning in stored.warnings if "damaged" in warning
+        unknown = self.new.run.counts.get("unknown")
+        return [
+            *(f"The {name} run is not complete ({stored.run.status})." for name, stored in cut),
+            *([f"The new run could not judge {plural(unknown, 'result')}."] if unknown else []),
+            *(warning for stored in (self.old, self.new) for warning in stored.warnings if "damaged" in warning),
         ]
 
     @property
@@ -83,12 +87,19 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
         broke = rows[
             rows["verdict_old"].isin(_RIGHT) & rows["finding_old"].isna() & (rows["verdict_old"] != rows["verdict_new"])
         ]
+        refused = (rows["verdict_old"] == "unsupported") & rows["tried_old"]
+        worse = rows[
+            (refused & rows["verdict_new"].isin(_WORSE_THAN_A_REFUSAL))
+            | ((rows["verdict_old"] == "error") & (rows["verdict_new"] == "wrong"))
+        ]
         by_chance = name in had and min(finding.hit_rate, had[name].hit_rate) < 1
         if len(broke) and not by_chance:
             section, evidence = (
                 "regressed",
                 f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}",
             )
+        elif len(worse):
+            section, evidence = "regressed", f"{plural(len(worse), 'case')} raised before, such as {_example(worse)}"
         elif name in had or (len(rows) and (rows["verdict_old"] == rows["verdict_new"]).all()):
             section, evidence = "unchanged", finding.state
         else:
@@ -115,7 +126,8 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
 
 
 def _worst_by_case(stored: StoredRun) -> pd.DataFrame:
-    frame = to_frame(stored.results())[["case", "op", "mode", "verdict", "finding", "message"]]
+    frame = to_frame(stored.results())[["case", "op", "mode", "verdict", "finding", "message", "tried"]]
+    frame = frame.astype({"tried": bool})
     return frame.sort_values("finding", na_position="last", kind="stable").drop_duplicates(["case", "mode"])
 
 
@@ -125,12 +137,22 @@ def _example(rows: pd.DataFrame) -> str:
 
 def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame, pairs: pd.DataFrame) -> None:
     passed = pairs[pairs["verdict_old"] == "pass"]
-    for section, verdicts in (
-        ("newly breaking the graph", ["graph-break"]),
-        ("no longer covered", ["unsupported", "unknown"]),
+    right = pairs[pairs["verdict_old"].isin(_RIGHT) & pairs["finding_old"].isna()]
+    stopped = right[right["verdict_new"].isin(["unsupported", "unknown"])]
+    is_refusal = (stopped["verdict_new"] == "unsupported") & stopped["tried_new"]
+    for section, title, found in (
+        ("regressed", "{} refuses calls that passed", stopped[is_refusal]),
+        ("newly breaking the graph", "{}", passed[passed["verdict_new"] == "graph-break"]),
+        ("no longer covered", "{}", stopped[~is_refusal]),
     ):
-        for op, rows in passed[passed["verdict_new"].isin(verdicts)].groupby("op"):
-            diff.changes[section].append(Change(str(op), f"{plural(len(rows), 'case')}: {rows['message_new'].iloc[0]}"))
+        for op, rows in found.groupby("op"):
+            evidence = f"{plural(len(rows), 'case')}, such as {_example(rows)}: {rows['message_new'].iloc[0]}"
+            diff.changes[section].append(Change(title.format(op), evidence))
+    # A function that is gone needs no pair as evidence, and gets too few cases to be sure of one.
+    working = set(before.loc[before["verdict"].isin(_RIGHT), "op"]) - set(stopped.loc[is_refusal, "op"])
+    for op, rows in after[after["op"].isin(working)].groupby("op"):
+        if (rows["message"] == f"this torch has no {op}").any() and (rows["verdict"] == "unsupported").all():
+            diff.changes["regressed"].append(Change(f"{op} is gone", rows["message"].iloc[0]))
     tried = set(zip(after["op"], after["mode"], strict=True))
     for name, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
         if lost := [mode for mode in modes if (name, mode) not in tried]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from harness._report.coverage import Coverage
-from harness._report.wording import fenced, markdown, plural, run_label, verdict_sentence
+from harness._report.wording import BASES, fenced, markdown, plural, run_label, verdict_sentence
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -23,8 +23,8 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
         *(f"> {markdown(text)}" for text in (*stored.warnings, *run.problems, *run.notices[:10])),
     ]
     for state in ("new", "known", "fixed"):
-        if rows := [(f.verdict, f.title, ", ".join(f.modes), f.id) for f in findings if f.state == state]:
-            parts += [f"### {state.capitalize()}", table(["verdict", "finding", "modes", "id"], rows)]
+        if rows := [(f.verdict, f.title, ", ".join(f.modes), f.basis, f.id) for f in findings if f.state == state]:
+            parts += [f"### {state.capitalize()}", table(["verdict", "finding", "modes", "basis", "id"], rows)]
     if run.unmatched:
         parts.append(f"Entries of known.toml that matched nothing: {markdown(', '.join(run.unmatched))}")
     return "\n\n".join(parts) + "\n"
@@ -40,8 +40,9 @@ def issue_draft(stored: StoredRun, finding: Finding) -> str:
         f"Found by the `conform` fuzzer on {markdown(run_label(run))}; {shrunk}.",
         f"It takes {plural(finding.world_size, 'rank')}.",
         fenced(finding.message),
-        *([f"It shows in about {finding.hit_rate:.0%} of tries."] if finding.hit_rate < 1 else []),
+        *([f"It shows in about {100 * finding.hit_rate:.2g}% of tries."] if finding.hit_rate < 1 else []),
         *([f"Documented behaviour: {markdown(finding.doc)}"] if finding.doc else []),
+        *([BASES[finding.basis]] if finding.basis in BASES else []),
         *([f"Already reported: {markdown(finding.link)}"] if finding.link else []),
         fenced(repro.read_text(encoding="utf-8") if repro.exists() else finding.program, "python"),
     ]

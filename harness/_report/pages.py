@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from harness._modes import VERDICTS
 from harness._report.coverage import CELL_KINDS, Coverage
-from harness._report.wording import plural, printable, run_label, verdict_sentence
+from harness._report.wording import BASES, plural, printable, run_label, verdict_sentence
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -54,6 +54,7 @@ def report_page(
         hits=frame["finding"].value_counts().to_dict(),
         coverage=coverage,
         kinds=CELL_KINDS,
+        bases=BASES,
         verdicts=VERDICTS,
         repros=repros,
         drafts=drafts,

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 
 from harness._store.records import Finding, Run
 
+BASES = {
+    "documented": "It breaks what the documentation promises.",
+    "modes-disagree": "Nothing is promised here, but eager and compiled code disagree.",
+    "unspecified": "The documentation does not promise otherwise, so upstream may not call it a fault.",
+}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 

@@ -25,6 +25,7 @@ def ask(workers: Mapping[int, Connection], kind: str, body: Any, patience: float
             wire.send(connection, kind, body)
     started = time.monotonic()
     deadline, slack = started + patience, patience
+    awaited, grace = set(body["awaited"] if kind == "run" else ()), None
     while pending:
         stop_if_interrupted()
         ready = wait(
@@ -48,7 +49,9 @@ def ask(workers: Mapping[int, Connection], kind: str, body: Any, patience: float
                 outcome.logs.pop(rank, None)
                 (outcome.deaths if heard == "death" else outcome.replies)[rank] = content
                 if heard == "death" or (kind == "run" and content["error"]):
-                    slack = _grace(body, content) * slowness
+                    grace = _grace(body, content) * slowness
+                if grace and (outcome.deaths or awaited.isdisjoint(pending.values())):
+                    slack = grace
                     deadline = min(deadline, time.monotonic() + slack)
         if time.monotonic() > started + _COMPILE_SECONDS + patience:
             break

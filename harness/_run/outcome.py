@@ -26,5 +26,9 @@ class Outcome:
         return any(reply["compiles"] for reply in self.replies.values())
 
     @property
+    def uncompiled(self) -> bool:
+        return any(reply["status"] == "uncompiled" for reply in self.replies.values())
+
+    @property
     def oversized(self) -> bool:
         return any(reply["status"] == "oversized" for reply in self.replies.values())

@@ -12,6 +12,7 @@ from typing import Any
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
+from harness._modes import EAGER
 from harness._run.exchange import ask
 from harness._run.outcome import Outcome
 from harness._run.torchrun import Lost, Torchrun
@@ -190,6 +191,11 @@ class Pool:
                         f"worker {rank} has {key} {found[key]}, not {wanted}, so its verdicts would mislead; "
                         "check --preload and each node's environment"
                     )
+            if identity["not_compiling"] and self._plan.modes != [EAGER]:
+                raise ConformError(
+                    f"{identity['not_compiling']} turns compiling off, so the compiled modes would run in eager; "
+                    "remove it, or give --modes eager"
+                )
 
     def _failed_start(self, outcome: Outcome) -> _FailedStart:
         self._stop_workers(outcome)

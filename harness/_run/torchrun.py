@@ -46,7 +46,7 @@ class Torchrun:
             raise
         variables = worker_environment(plan.python, plan.device) | {wire.SECRET_VARIABLE: secret}
         own = backend.environment(slot, plan.jobs, plan.environment["devices"])
-        build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path"))
+        build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path", "torch_files"))
         self._setup = wire.Setup(
             device=plan.device,
             transport=plan.transport,

@@ -13,6 +13,7 @@ from harness._case import COMPILED_FOR, format_shapes
 from harness._catalog import Collective
 from harness._draw.selection import Features
 from harness._judge.executor import Executor
+from harness._judge.lapses import Lapse
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._render.builder import render_if_applicable
@@ -26,6 +27,7 @@ from harness._triage.dossier import Dossiers
 from harness._triage.failure import Diagnosis, Failure
 from harness._triage.known import Entry
 from harness._triage.triager import Triager
+from harness._triage.witnesses import Witnesses
 
 
 class Bench:
@@ -40,7 +42,8 @@ class Bench:
         self.plan, self.catalog = plan, catalog
         self.backend = make_backend(plan.device, plan.transport)
         self.pool = Pool(plan, self.backend, slot, say, self._workers_joined)
-        self.executor = Executor(self.pool, self.backend, plan.timeout, self.notice)
+        self.executor = Executor(self.pool, self.backend, plan, self.notice, self._lapsed)
+        self.witnesses = Witnesses(plan, self.backend, self.executor, catalog)
         self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
         self.spent: Counter[tuple[bool, str]] = Counter()  # ms of search, by whether Dynamo traces it and by mode
         self.compiled: dict[tuple[str, str], Features] = defaultdict(dict)  # traits chosen, by operation and mode
@@ -58,8 +61,10 @@ class Bench:
         if not self._sizes_joined:
             self.pool.prepare(self.plan.world_sizes[0])
         known = [e for e in self.entries if self.in_range(e) and e.fix not in self.applied_fixes]
-        ladder = self.backend.ladder
-        return Triager(self.plan, self.executor, self.catalog, known, ladder, self.clock, self._new, self._known)
+        stands, ladder = self.witnesses.stands, self.backend.ladder
+        return Triager(
+            self.plan, self.executor, self.catalog, known, stands, ladder, self.clock, self._new, self._known
+        )
 
     @cached_property
     def out_of_reach(self) -> set[str]:
@@ -80,9 +85,10 @@ class Bench:
         # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
         for entry in (*self.triager.known, *(self.triager.learned if self.plan.budget else ())):
             if (
-                set(verdicts) & set(entry.verdicts)
+                not set(verdicts).isdisjoint(entry.verdicts)
                 and any(map(entry.covers_mode, modes))
                 and entry.covers_calls(program.traits)
+                and self.triager.stands(entry)
             ):
                 return entry
         return None
@@ -162,6 +168,9 @@ class Bench:
             message=judgement.message,
             calls=len(program.expected[0]),
             reused=reused,
+            reason=judgement.reason,
+            tried=judgement.tried,
+            hangs=judgement.hangs,
             spec=program.spec,
         )
         writer.append(Path(self.plan.folder), journal, result)
@@ -173,9 +182,22 @@ class Bench:
         self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
         self.publish(finding)
         failure = diagnosis.failure
-        if failure.program.case:  # so that --cases-from and diff have the minimal case too
+        if (
+            failure.program.case and not failure.program.patch
+        ):  # so that --cases-from and diff have the minimal case too
             for mode in finding.modes:
                 self._record(writer.RESULTS, failure.program, mode, diagnosis.by_mode[mode], 0.0, finding.id)
+
+    def _lapsed(self, lapse: Lapse) -> None:
+        program, judgement = lapse.program, lapse.judgement
+        text = f"{judgement.verdict} in {program.id} ({lapse.mode}), but not on fresh workers: {judgement.message}"
+        self.note(Note(kind="notice", text=text, data={"case": program.id, "verdict": judgement.verdict}))
+        if lapse.op:
+            finding = self.dossiers.recurring(lapse)
+            self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
+            self.hit.add(finding.id)
+            self.publish(finding)
+            self._record(writer.RESULTS, program, lapse.mode, judgement, judgement.outcome.waited, finding.id)
 
     def _known(self, entry: Entry, failure: Failure) -> None:
         if entry.id not in self._described or failure.program.case == entry.witness:

@@ -12,8 +12,7 @@ import torch
 
 from harness._cache import prune_compile_caches
 from harness._catalog import load_catalog
-from harness._errors import ConformError
-from harness._session.actions import TaskError
+from harness._errors import ConformError, TaskError
 from harness._session.bench import Bench
 from harness._session.search import search
 from harness._session.shares import TRACED_WEIGHT, Allowance, quick_counts

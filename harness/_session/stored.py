@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from harness._case import Case
+from harness._errors import TaskError
 from harness._render.builder import render
 from harness._render.choices import Inapplicable
 from harness._render.program import Program
-from harness._session.actions import TaskError, check_file, run_witness
 from harness._session.bench import Bench
+from harness._session.check import check_file
+from harness._session.witness import run_witness
 from harness._settings import Plan
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
@@ -48,12 +50,14 @@ def stored_cases(plan: Plan, stored: StoredRun) -> dict[tuple[int, str], list[St
 
 
 def rerun(cases: Iterable[Stored], always: bool, bench: Bench) -> None:
-    witnesses = {e.witness.id: e for e in bench.entries if e.covers_backend(bench.plan.transport) and not always}
+    witnesses = defaultdict(list)
+    for entry in (entry for entry in bench.entries if entry.covers_backend(bench.plan.transport) and not always):
+        witnesses[entry.witness.id].append(entry)
     done: set[tuple[str, str]] = set()
     compiled: Program | None = None
     for stored, program in _rendered(cases, bench):
-        if entry := witnesses.pop(stored.case, None):
-            done |= {(stored.case, mode) for mode in run_witness(entry, program, bench)}
+        for entry in witnesses.pop(stored.case, ()):
+            done |= {(stored.case, mode) for mode in run_witness(entry, bench)}
         if stored.mode in bench.plan.modes and (stored.case, stored.mode) not in done:
             after = compiled if stored.reused and compiled and compiled.graph == program.graph else None
             bench.check(program, stored.mode, tries=stored.tries, always=always, after=after)

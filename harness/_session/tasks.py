@@ -11,9 +11,10 @@ from harness._render import user_program
 from harness._render.builder import render
 from harness._render.choices import Inapplicable
 from harness._render.program import Program
-from harness._session.actions import check_file, run_witness
 from harness._session.bench import Bench
+from harness._session.check import check_file
 from harness._session.stored import finding_cases, rerun, stored_cases
+from harness._session.witness import run_witness
 from harness._settings import Plan
 from harness._store.reader import StoredRun
 from harness._triage.known import Entry
@@ -66,7 +67,7 @@ def list_tasks(plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[
     for entry in entries:
         if entry.covers_backend(plan.transport) and any(map(entry.covers_mode, plan.modes)):
             program = _witness(entry, catalog, plan)
-            tasks.append(Task(program.op, entry.id, 0, catalog[program.op].path, partial(run_witness, entry, program)))
+            tasks.append(Task(program.op, entry.id, 0, catalog[program.op].path, partial(run_witness, entry)))
     for size in plan.world_sizes:
         tasks += [Task(op.name, f"world{size}", size, op.path) for op in catalog.values() if size >= op.min_size]
     return tasks

@@ -8,11 +8,12 @@ from typing import IO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from harness._report.wording import printable, verdict_sentence
+from harness._report.wording import plural, printable, verdict_sentence
 from harness._settings import Plan
 from harness._store.reader import StoredRun
 
 _PLAIN_SECONDS = 15  # between progress lines in a log
+_MOST_NOTICES, _MOST_FINDINGS = 5, 18
 
 
 class Terminal:
@@ -63,19 +64,26 @@ class Terminal:
     def summary(self, stored: StoredRun) -> None:
         run, findings = stored.run, stored.findings()
         self.say("")
-        for finding in reversed(findings):  # new ones last, where the eye lands
+        notices = [note.text for note in stored.notes() if note.kind == "notice"]
+        for text in notices[:_MOST_NOTICES]:
+            self.say(text, "yellow")
+        if len(notices) > _MOST_NOTICES:
+            self.say(f"{plural(len(notices) - _MOST_NOTICES, 'more notice')} in run.json", "yellow")
+        if run.unmatched:
+            self.say(f"Entries of known.toml that matched nothing: {', '.join(run.unmatched)}", "yellow")
+        # Silent faults come first, and the loud known ones must not push them off the screen.
+        loud = [finding for finding in findings if finding.state == "known" and finding.verdict != "wrong"]
+        folded = loud if len(findings) > _MOST_FINDINGS else []
+        for finding in sorted(findings, key=lambda f: f.verdict != "wrong" or f.state == "fixed"):
             if finding.state == "new":
                 self.say(f"NEW    {finding.verdict:<11} {finding.title}", "bold red")
                 self.say(f"       {finding.message}\n       repro: {stored.folder / finding.repro}")
-            else:
+            elif finding not in folded:
                 self.say(
-                    f"{finding.state:<6} {finding.verdict:<11} {finding.title}",
-                    "green" * (finding.state == "fixed"),
+                    f"{finding.state:<6} {finding.verdict:<11} {finding.title}", "green" * (finding.state == "fixed")
                 )
-        for note in [note for note in stored.notes() if note.kind == "notice"][:5]:
-            self.say(note.text, "yellow")
-        if run.unmatched:
-            self.say(f"Entries of known.toml that matched nothing: {', '.join(run.unmatched)}", "yellow")
+        if folded:
+            self.say(f"known  {len(folded)} more that raise, hang, crash or accept an invalid call; see the report")
         counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count)
         self.say(f"\n{verdict_sentence(run, findings)}", "bold")
         self.say(f"{counts or 'No results'} in {run.seconds:.0f} s")

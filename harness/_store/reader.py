@@ -18,6 +18,12 @@ Record = TypeVar("Record", bound=BaseModel)
 _STATES = ("new", "known", "fixed")
 
 
+def _preference(finding: Finding) -> tuple[object, ...]:
+    """The smallest case. With no minimal one the latest record wins, which has the best estimate of a rate."""
+    size = (len(finding.program), finding.case) if finding.minimal or finding.hit_rate == 1 else (0, "")
+    return _STATES.index(finding.state), not finding.minimal, size
+
+
 @dataclass
 class StoredRun:
     folder: Path
@@ -57,7 +63,8 @@ class StoredRun:
         """One for each id, new and silent ones first. Parallel workers may each have recorded the same."""
         recorded = list(self._journal(FINDINGS, Finding)) or self._published_findings()
         best: dict[str, Finding] = {}
-        for finding in sorted(recorded, key=lambda f: (_STATES.index(f.state), not f.minimal, len(f.program), f.case)):
+        recorded.reverse()
+        for finding in sorted(recorded, key=_preference):
             best.setdefault(finding.id, finding)
         return sorted(best.values(), key=lambda f: (_STATES.index(f.state), VERDICTS.index(f.verdict), f.id))
 

@@ -26,6 +26,9 @@ class Result(BaseModel):
     message: str = ""
     calls: int = 1  # of the compiled program, each with other data or sizes
     reused: str = ""  # "shapes" or "data", if only these were new to a graph compiled for an earlier case
+    reason: str = ""  # why the refusal in `message` is allowed
+    tried: bool = True  # False if it is `unsupported` because the harness could not run it here
+    hangs: int = 0  # on attempts before the one that gave the verdict
     spec: dict[str, Any]
 
 
@@ -75,7 +78,10 @@ class Finding(BaseModel):
     logs: dict[int, str] = {}
     doc: str = ""
     cause: str = ""
+    basis: str = ""
+    known_by: str = ""
     link: str = ""
+    related: list[str] = []
     fix: str = ""
     workaround: str = ""
     entry: str = ""  # for known.toml

@@ -9,9 +9,11 @@ import torch
 from harness._backends.base import Backend
 from harness._catalog import Collective
 from harness._judge.compare import elements, unpack, wrong_elements
+from harness._judge.errors import first_error
 from harness._judge.executor import Executor
-from harness._judge.verdict import Judgement, first_error
-from harness._modes import EAGER, MODES, uses_inductor
+from harness._judge.lapses import Lapse
+from harness._judge.verdict import Judgement
+from harness._modes import EAGER, MODES, compile_arguments, uses_inductor
 from harness._render.program import Expected, Program
 from harness._settings import Plan
 from harness._store.records import Column, Evidence, Finding, Rung, State
@@ -36,7 +38,25 @@ class Dossiers:
         finding.ladder = self._ladder(diagnosis, thorough) if blame else []
         finding.first_layer = next((rung.mode for rung in finding.ladder if rung.same_fault), failure.mode)
         if diagnosis.entry:
-            finding.entry = diagnosis.entry.model_copy(update={"hit_rate": round(diagnosis.hit_rate, 2)}).to_toml()
+            finding.entry = _to_paste(diagnosis.entry, diagnosis.hit_rate)
+        return finding
+
+    def recurring(self, lapse: Lapse) -> Finding:
+        """No case shows it at will, so it is not shrunk, and its repro repeats the case in which it last came."""
+        verdict, rate = lapse.judgement.verdict, lapse.count / lapse.runs
+        name = identity.as_id(f"{lapse.op}-{verdict}-intermittent")
+        title = f"{lapse.op} {'hangs' if verdict == 'hang' else 'crashes'} now and then"
+        message = f"{lapse.count} of {lapse.runs} runs ({rate:.1%}), and never on the retry: {lapse.judgement.message}"
+        failure = Failure(lapse.program, lapse.mode, replace(lapse.judgement, message=message))
+        finding = self._finding(name, "new", title, failure, {lapse.mode: failure.judgement}, rate)
+        finding.op, finding.minimal = lapse.op, False
+        if lapse.program.case:
+            torch = self._plan.environment["torch"]
+            entry = identity.draft_entry(
+                name, lapse.program, lapse.judgement, [lapse.mode], self._plan.transport, torch
+            )
+            anywhere = {"title": title, "ops": [lapse.op], "traits": [], "trigger": []}
+            finding.entry = _to_paste(entry.model_copy(update=anywhere), rate)
         return finding
 
     def known(self, entry: Entry, failure: Failure, state: State) -> Finding:
@@ -47,6 +67,8 @@ class Dossiers:
         finding.minimal = program.case == entry.witness
         finding.cause, finding.link = entry.cause, entry.link
         finding.fix, finding.workaround = entry.fix, entry.workaround
+        finding.basis, finding.known_by, finding.related = entry.basis or "", entry.known_by, entry.related
+        finding.doc = entry.doc or finding.doc
         if state == "fixed":
             finding.verdict, finding.message = entry.verdicts[0], "Its witness now passes."
         return finding
@@ -88,16 +110,24 @@ class Dossiers:
     def _script(self, title: str, failure: Failure, hit_rate: float) -> str:
         program, judgement = failure.program, failure.judgement
         patches = {"conform_preload": self._plan.preload[0]} if self._plan.preload else {}
-        if self._plan.options.fix:
+        if self._plan.options.fix or program.patch.fixes:
             from harness.fixes._export import exported_module  # the fixes load Dynamo, which takes seconds
 
-            patches["conform_fixes"] = exported_module() + "\napply()\n"
+            names = () if self._plan.options.fix else program.patch.fixes
+            patches["conform_fixes"] = exported_module() + f"\napply({', '.join(map(repr, names))})\n"
+        if program.patch.config:
+            patches["conform_config"] = "".join(
+                f"import {name.partition('.config.')[0]}.config\n{name} = {value!r}\n"
+                for name, value in program.patch.config
+            )
         return repro_script(
             program,
             failure.mode,
             self._backend,
             title=f"{title} (torch {self._plan.environment['torch']}, {self._backend.label})",
-            fullgraph=not judgement.broke_graph,
+            arguments=compile_arguments(
+                failure.mode, program.dynamic, not judgement.broke_graph, self._plan.environment["torch"]
+            ),
             tries=tries_for(hit_rate),
             refusals=[refusal.pattern for refusal in self._executor.refusals(program)],
             patches=patches,
@@ -124,6 +154,10 @@ class Dossiers:
                 same = failure.judgement.resembles(judgement)
                 rungs.append(Rung(mode=mode, dynamic=dynamic, verdict=judgement.verdict, same_fault=same))
         return rungs
+
+
+def _to_paste(entry: Entry, hit_rate: float) -> str:
+    return entry.model_copy(update={"hit_rate": float(f"{hit_rate:.2g}")}).to_toml()
 
 
 def _evidence(program: Program, judgement: Judgement, by_mode: Mapping[str, Judgement]) -> list[Evidence]:

@@ -1,34 +1,74 @@
 """Prints docs/findings.md from the shipped known.toml."""
 
 from collections.abc import Sequence
+from itertools import groupby
+
+from packaging.version import Version
 
 from harness._catalog import shipped_cases
 from harness._triage.known import Entry, load_known
 
 _HEAD = """# Faults found in PyTorch
 
-`make docs` generates this page from `cases/known.toml`. Releases are those that the entry excuses, within 2.8
-to 2.16. "None found" means that a search of PyTorch's and torch-xla's issues showed no report; there may be one.
-A link may cover only some of an entry's operations.
+`make docs` generates this page from `cases/known.toml`. It lists {faults} faults: {documented} break the
+documentation, and in {disagree} eager and compiled code disagree. Another {unspecified} entries are
+[surprises](#unspecified-behaviour) that no documentation rules out.
+The bases are model-labelled, from PyTorch's docstrings and torch-xla's docs.
 
-| fault | where | releases | cause | remedy | public report |
-|---|---|---|---|---|---|
+Releases are those on which the witness failed. Witnesses were run on {releases};
+those for XLA on 2.9.0 only. "None found" means that a search of PyTorch's and torch-xla's issues showed no report;
+there may be one. A link may cover only some of an entry's operations, and a "near" one has a related cause or symptom.
+"""
+_COLUMNS = "| what | where | releases | cause | remedy | public report |\n|---|---|---|---|---|---|\n"
+_SECTIONS = {
+    "documented": "Against the documentation",
+    "modes-disagree": "Eager and compiled disagree",
+    "unspecified": "Unspecified behaviour",
+}
+_TWO_JOBS = """
+## A fault that takes two jobs
+
+Inductor's and AOTAutograd's disk caches leave a group's size and name out of their keys. `conform` turns these caches
+off, so no case shows it and it has no entry. `python examples/stale_graph_cache.py size` (or `name`) does.
+
+| what differs | what happens | seen on |
+|---|---|---|
+| world size: 3, then 2 | the gradient of an average by `funcol.reduce` is silently 1/3, not 1/2 | 2.16.0 |
+| the order of making groups | a legacy `c10d_functional` op looks for the first job's group, and raises | 2.13.0 |
+
+Its basis is that the modes disagree. Set `TORCHINDUCTOR_AUTOGRAD_CACHE=0` and `TORCHINDUCTOR_FX_GRAPH_CACHE=0` to avoid
+it. No report was found; [188332](https://github.com/pytorch/pytorch/issues/188332) is a near one, about the rank.
 """
 
 
 def findings_doc(entries: Sequence[Entry]) -> str:
-    return _HEAD + "".join(f"| {' | '.join(_cells(entry))} |\n" for entry in entries)
+    by_basis = {basis: [entry for entry in entries if entry.basis == basis] for basis in _SECTIONS}
+    documented, disagree, unspecified = map(len, by_basis.values())
+    releases = sorted({release for entry in entries for release in (*entry.seen_on, *entry.absent_on)}, key=Version)
+    counts = {"documented": documented, "disagree": disagree, "unspecified": unspecified}
+    page = _HEAD.format(faults=documented + disagree, releases=", ".join(releases), **counts)
+    for basis, heading in _SECTIONS.items():
+        silent_first = sorted(by_basis[basis], key=lambda entry: entry.verdicts[0] != "wrong")
+        page += f"\n## {heading}\n\n{_COLUMNS}"
+        page += "".join(f"| {' | '.join(_cells(entry, releases))} |\n" for entry in silent_first)
+    return page + _TWO_JOBS
 
 
-def _cells(entry: Entry) -> list[str]:
+def _cells(entry: Entry, releases: Sequence[str]) -> list[str]:
+    stretches = [list(run) for seen, run in groupby(releases, entry.seen_on.__contains__) if seen]
+    links = [_linked(entry.link)] * bool(entry.link) + [f"near: {_linked(link)}" for link in entry.related]
     return [
-        f"{entry.title} ({', '.join(entry.verdicts)})",
+        f"{entry.title} ({', '.join(entry.verdicts)}{f'; [docs]({entry.doc})' if entry.doc else ''})",
         f"{', '.join(entry.backends) or 'any backend'}; {', '.join(entry.modes)}",
-        f"`{entry.torch}`" if entry.torch else "all",
+        ", ".join(" to ".join(dict.fromkeys([run[0], run[-1]])) for run in stretches),
         entry.cause,
         " ".join(filter(None, [entry.fix and f"Fix `{entry.fix}`.", entry.workaround])),
-        f"[{entry.link.rpartition('/')[2]}]({entry.link})" if entry.link else "none found",
+        ", ".join(links) or "none found",
     ]
+
+
+def _linked(link: str) -> str:
+    return f"[{link.rpartition('/')[2]}]({link})"
 
 
 if __name__ == "__main__":

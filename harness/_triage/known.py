@@ -8,12 +8,14 @@ from typing import Annotated, Literal
 import tomli_w
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from harness._case import Case
+from harness._case import Case, Option
 from harness._errors import ConformError
 from harness._modes import COMPILED, MODES, uses_inductor
+from harness._render.program import Patch
 from harness._traits import all_hold
+from harness._triage.predictions import PREDICTIONS
 from harness._userfile import read_toml
 
 
@@ -42,6 +44,43 @@ def _link(text: str) -> str:
     return text
 
 
+def _release(text: str) -> str:
+    if not re.fullmatch(r"\d+\.\d+\.\d+", text):
+        raise ValueError("write the release in full, like 2.13.0")
+    return text
+
+
+def _prediction(name: str) -> str:
+    if name not in PREDICTIONS:
+        raise ValueError(f"use one of {', '.join(PREDICTIONS)}")
+    return name
+
+
+def _dotted(table: object) -> object:
+    """TOML reads a key with dots as nested tables, unless it is quoted. Both mean the same here."""
+    if not isinstance(table, dict):
+        return table
+    flat: dict[str, object] = {}
+    for key, value in table.items():
+        inner = _dotted(value)
+        flat |= {f"{key}.{name}": item for name, item in inner.items()} if isinstance(inner, dict) else {key: value}
+    return flat
+
+
+def _config_option(name: str) -> str:
+    if not re.fullmatch(r"torch(\.\w+)*\.config(\.\w+)+", name):
+        raise ValueError("name the option in full, like torch._functorch.config.cse")
+    return name
+
+
+_Link = Annotated[str, AfterValidator(_link)]
+_Release = Annotated[str, AfterValidator(_release)]
+_Config = Annotated[
+    dict[Annotated[str, AfterValidator(_config_option)], bool | int | float | str], BeforeValidator(_dotted)
+]
+_Predictions = Annotated[dict[str, Annotated[str, AfterValidator(_prediction)]], BeforeValidator(_dotted)]
+
+
 class Entry(BaseModel):
     """See docs/known-faults.md for each key."""
 
@@ -50,17 +89,26 @@ class Entry(BaseModel):
     id: str = Field(pattern=r"^[\w.+-]+$")
     title: str
     cause: str
+    basis: Literal["documented", "modes-disagree", "unspecified"] | None = None
+    doc: _Link = ""
     ops: list[str] = Field(min_length=1)
     backends: list[str] = []
     torch: Annotated[str, AfterValidator(_range)] = ""
+    seen_on: list[_Release] = []
+    absent_on: list[_Release] = []
     modes: list[Annotated[str, AfterValidator(_mode)]] = Field(min_length=1)
     verdicts: list[Literal["wrong", "error", "accepted", "hang", "crash", "graph-break"]] = Field(min_length=1)
     traits: list[str] = []
     error: Annotated[str, AfterValidator(_pattern)] = ""
     symptoms: list[Literal["result", "input", "storage", "gradient", "metadata", "return"]] = []
+    spills: bool = False
+    config: _Config = {}
+    change: dict[str, Option] = {}
     trigger: list[str] = []
+    predicts: _Predictions = {}
     hit_rate: float = Field(default=1.0, gt=0, le=1)
-    link: Annotated[str, AfterValidator(_link)] = ""
+    link: _Link = ""
+    related: list[_Link] = []
     fix: str = ""
     workaround: str = ""
     witness: Case
@@ -69,14 +117,52 @@ class Entry(BaseModel):
     def _is_narrow(self) -> "Entry":
         if "error" in self.verdicts and not self.error:
             raise ValueError("an entry for errors needs an `error` pattern, or it would hide every other error")
-        if "wrong" in self.verdicts and self.traits and not self.trigger:
-            raise ValueError("an entry for wrong results needs a `trigger`, or it would hide other wrong results")
+        if "wrong" in self.verdicts and self.traits and not (self.has_cure or self.predicts):
+            raise ValueError(
+                "an entry for wrong results needs a `trigger`, `change`, `config`, `fix` or `predicts`, "
+                "or it would hide other wrong results"
+            )
+        if self.basis == "documented" and not self.doc:
+            raise ValueError("a documented fault needs `doc`, the link to what it breaks")
+        if both := set(self.seen_on) & set(self.absent_on):
+            raise ValueError(f"{min(both)} is in both `seen_on` and `absent_on`; take it out of one")
         if not self.witness.calls:
             raise ValueError("the witness needs at least one call")
         return self
 
+    @property
+    def patch(self) -> Patch:
+        """The cure that mends torch and leaves the program as it is."""
+        return Patch((self.fix,) if self.fix else (), tuple(self.config.items()))
+
+    @property
+    def has_cure(self) -> bool:
+        return bool(self.patch or self.change or self.trigger)
+
+    @property
+    def known_by(self) -> str:
+        """The evidence on which it excuses a failure."""
+        foretold = self.predicts or set(self.verdicts) <= {"error", "graph-break"}
+        return " and ".join(["cure"] * self.has_cure + ["prediction"] * bool(foretold)) or "minimal case"
+
+    @property
+    def harms_other_calls(self) -> bool:
+        return self.spills or len(self.witness.calls) > 1
+
     def covers_release(self, torch: str) -> bool:
-        return SpecifierSet(self.torch).contains(Version(torch).base_version)
+        """A source build or a nightly is no listed release, whatever its base version."""
+        version = Version(torch)
+        return SpecifierSet(self.torch).contains(version.base_version) and version.public not in self.absent_on
+
+    def was_seen_on(self, torch: str) -> bool:
+        return Version(torch).public in self.seen_on
+
+    def is_expected_on(self, torch: str) -> bool:
+        """Going by the nearest release before it on which the witness was run."""
+        earlier = [release for release in (*self.seen_on, *self.absent_on) if Version(release) <= Version(torch)]
+        if not self.covers_release(torch):
+            return False
+        return max(earlier, key=Version) in self.seen_on if earlier else not self.absent_on
 
     def covers_backend(self, transport: str) -> bool:
         return not self.backends or transport in self.backends
@@ -86,9 +172,12 @@ class Entry(BaseModel):
         family = {mode, "inductor" if uses_inductor(mode) else mode, "compiled" if mode in COMPILED else mode}
         return not family.isdisjoint(self.modes)
 
-    def covers_calls(self, traits: Sequence[Collection[str]]) -> bool:
+    def covered_calls(self, traits: Sequence[Collection[str]]) -> set[int]:
         ops = "|".join(f"op={op}" for op in self.ops)
-        return any(all_hold([ops, *self.traits], each) for each in traits)
+        return {at for at, each in enumerate(traits) if all_hold([ops, *self.traits], each)}
+
+    def covers_calls(self, traits: Sequence[Collection[str]]) -> bool:
+        return bool(self.covered_calls(traits))
 
     def to_toml(self) -> str:
         fields = self.model_dump(exclude_defaults=True, mode="json")
@@ -110,9 +199,13 @@ def load_known(path: Path) -> list[Entry]:
     return entries
 
 
+def _key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
+
+
 def _inline(value: object) -> str:
     if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{key} = {_inline(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{_key(key)} = {_inline(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip()

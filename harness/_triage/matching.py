@@ -1,80 +1,170 @@
-"""Decides whether an entry accounts for a failure, without letting it hide another."""
+"""Decides whether entries account for a failure. Looking like a known fault only makes an entry a suspect."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from harness._catalog import Collective
+from harness._judge.compare import Mismatch
 from harness._judge.executor import Executor
 from harness._modes import EAGER
-from harness._render.builder import render_if_applicable
-from harness._triage import shrink
+from harness._traits import holds
+from harness._triage import identity, shrink
+from harness._triage.cures import Cures
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
+from harness._triage.predictions import comes_true, is_bare
 
 _USES_OF_A_RESULT = ("grad", "after", "result_view", "read")
 
 
-class Matcher:
-    def __init__(self, executor: Executor, catalog: Mapping[str, Collective]) -> None:
-        self._executor, self._catalog = executor, catalog
+@dataclass(frozen=True)
+class Account:
+    """`entries` together explain the whole failure. If there are none, `rest` is what their cures leave of it, and
+    the `undecided` ones could not tell on this case, though they may on a smaller one."""
 
-    def explain(self, failure: Failure, entries: Sequence[Entry]) -> tuple[Entry | None, Failure]:
-        """The entry that accounts for a failure, or else the failure with all known triggers taken out."""
-        program = failure.program
-        for entry in entries if program.case else ():
-            if not matches(entry, failure):
-                continue
-            assert program.case is not None
-            # Symptoms that this entry lacks must outlive its trigger, as those of a second fault.
-            foreign = failure.judgement.symptoms - set(entry.symptoms) if entry.symptoms else set()
-            silent = failure.judgement.verdict in ("wrong", "hang", "crash")
-            control = (
-                render_if_applicable(shrink.without_trigger(program.case, entry.trigger), self._catalog)
-                if silent
-                else None
-            )
-            if not entry.trigger or control is None:
-                if foreign:
-                    continue
-                return entry, failure
-            if control.id == program.id:
-                continue
-            judgement = self._executor.trial(control, failure.mode)
-            if not foreign <= judgement.symptoms:
-                continue
-            if not judgement.is_fault:
-                return entry, failure
-            other, rest = self.explain(Failure(control, failure.mode, judgement), entries)
-            return (other and entry), rest
-        return None, failure
+    rest: Failure
+    entries: tuple[Entry, ...] = ()
+    undecided: tuple[Entry, ...] = ()
+
+
+class Matcher:
+    """`stands` says whether an entry's fault is there in this run. A `draft` only groups this run's new findings."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        catalog: Mapping[str, Collective],
+        stands: Callable[[Entry], bool],
+        is_draft: Callable[[Entry], bool],
+    ) -> None:
+        self._executor, self._catalog, self._stands, self._is_draft = executor, catalog, stands, is_draft
+        self._cures = Cures(executor, catalog)
+
+    def explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
+        self._cures.forget()
+        return self._explain(failure, entries) if failure.program.case else Account(failure)
 
     def explain_consequence(self, minimal: Failure, entries: Sequence[Entry]) -> Entry | None:
         """A result of the wrong shape makes whatever uses it raise, in words that no entry can foresee.
 
-        So an error belongs to an entry if it needs a call that is broken even when nothing uses its result.
+        So an error belongs to an entry if it needs a call that is broken even when nothing uses its result. An entry
+        that mends torch has had a better test already.
         """
         case = minimal.program.case
         if case is None or minimal.judgement.verdict != "error":
             return None
         for call in case.calls:
-            alone = shrink.without_trigger(replace(case, calls=(call,)), _USES_OF_A_RESULT)
-            program = render_if_applicable(alone, self._catalog)
-            if program is None or program.id == minimal.program.id:
+            alone = shrink.without_trigger(replace(case, calls=(call,)), _USES_OF_A_RESULT, [0])
+            if (program := self._cures.variant(minimal.program, alone)) is None:
                 continue
             judgement = self._executor.trial(program, minimal.mode)
-            broken = judgement.verdict == "error" or any(mismatch.misshapen for mismatch in judgement.mismatches)
-            if broken and (entry := self.explain(Failure(program, minimal.mode, judgement), entries)[0]):
-                return entry
+            if judgement.verdict == "error" or any(mismatch.misshapen for mismatch in judgement.mismatches):
+                unmending = [entry for entry in entries if not entry.patch]
+                if found := self.explain(Failure(program, minimal.mode, judgement), unmending).entries:
+                    return found[0]
         return None
 
+    def _explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
+        suspects = [e for e in entries if (describes(e, failure) or _may_follow(e, failure)) and self._stands(e)]
+        first = failure.judgement.mismatches[:1]
+        suspects.sort(key=lambda e: (self._is_draft(e), not describes(e, failure), not _excuse([e], failure, first)))
+        undecided, leftovers = [], []
+        for entry in suspects:
+            described = describes(entry, failure)
+            # An error is predicted by its words. Its cure costs a compile, so only the witness gets that too.
+            foretold = described and failure.judgement.verdict in ("error", "graph-break")
+            needs_cure = not foretold or failure.program.case == entry.witness
+            cured = self._cures.apply(entry, failure, patch_only=foretold or not described) if needs_cure else None
+            allies = [e for e in suspects if e is entry or (entry.patch and e.patch == entry.patch)]
+            if cured is None:
+                known = foretold or (None if entry.has_cure else self._without_cure(entry, failure))
+                if known:
+                    return Account(failure, (entry,))
+                undecided += [entry] if known is None else []
+            elif cured.judgement.is_right:
+                if _excuse(allies, failure) and False not in [self._predicts(ally, failure) for ally in allies]:
+                    return Account(failure, (entry,))
+            elif _differs(cured, failure):
+                leftovers.append((allies, entry, cured))
+        rests = []
+        for allies, entry, leftover in leftovers:
+            inner = self._explain(leftover, [other for other in entries if other is not entry])
+            if inner.entries and _excuse([*allies, *inner.entries], failure):
+                return Account(failure, (entry, *inner.entries))
+            undecided += inner.undecided
+            rests += [inner.rest] if not inner.entries and not self._is_draft(entry) else []
+        return Account(rests[0] if rests else failure, (), tuple(undecided))
 
-def matches(entry: Entry, failure: Failure) -> bool:
+    def _without_cure(self, entry: Entry, failure: Failure) -> bool | None:
+        if self._is_draft(entry):
+            return True
+        if not _excuse([entry], failure):
+            return False
+        predicted = self._predicts(entry, failure)
+        return predicted if predicted is not None else _is_minimal_case(entry, failure) or None
+
+    def _predicts(self, entry: Entry, failure: Failure) -> bool | None:
+        program, mode = failure.program, failure.mode
+        name = next((name for glob, name in entry.predicts.items() if fnmatchcase(program.op, glob)), None)
+        return (
+            comes_true(name, program, mode, failure.judgement, self._catalog)
+            if name and entry.covers_mode(mode)
+            else None
+        )
+
+
+def describes(entry: Entry, failure: Failure) -> bool:
     judgement = failure.judgement
     return (
         judgement.verdict in entry.verdicts
-        and (entry.covers_mode(failure.mode) or (judgement.partly_eager and entry.covers_mode(EAGER)))
-        and entry.covers_calls(failure.program.traits)
+        and _covers(entry, failure)
         and (judgement.verdict in ("wrong", "hang", "accepted") or bool(re.search(entry.error, judgement.detail)))
         and (not (entry.symptoms and judgement.symptoms) or not judgement.symptoms.isdisjoint(entry.symptoms))
     )
+
+
+def _covers(entry: Entry, failure: Failure) -> bool:
+    in_mode = entry.covers_mode(failure.mode) or (failure.judgement.partly_eager and entry.covers_mode(EAGER))
+    return in_mode and entry.covers_calls(failure.program.traits)
+
+
+def _may_follow(entry: Entry, failure: Failure) -> bool:
+    """A fault can break what surrounds its call in ways that no entry foresees: a later step raises, or an eager
+    peer is left waiting. Nothing silent is excused this way."""
+    case = failure.program.case
+    loud = failure.judgement.verdict in ("error", "hang", "crash")
+    surrounded = case is not None and (not is_bare(case) or "grad" in case.options)
+    return loud and surrounded and bool(entry.patch) and _covers(entry, failure)
+
+
+def _excuse(entries: Sequence[Entry], failure: Failure, mismatches: Sequence[Mismatch] | None = None) -> bool:
+    """Whether each wrong value is of an entry's kind, and comes from a call that this entry covers."""
+
+    def excuses(entry: Entry, mismatch: Mismatch) -> bool:
+        from_result = mismatch.role == "gradient" and "gradient" not in failure.judgement.symptoms
+        kind = not entry.symptoms or mismatch.role in entry.symptoms or (from_result and "result" in entry.symptoms)
+        calls = entry.covered_calls(failure.program.traits)
+        return kind and (entry.harms_other_calls or not calls.isdisjoint(mismatch.makers))
+
+    wrong = failure.judgement.mismatches if mismatches is None else mismatches
+    return all(any(excuses(entry, mismatch) for entry in entries) for mismatch in wrong)
+
+
+def _differs(cured: Failure, failure: Failure) -> bool:
+    """Whether a cure changed anything. Another case that fails alike still counts, being free of this entry."""
+    before, after = ((each.program.id, each.judgement.message, each.judgement.mismatches) for each in (failure, cured))
+    same_values = [r["calls"] for _, r in sorted(failure.judgement.outcome.replies.items())] == [
+        r["calls"] for _, r in sorted(cured.judgement.outcome.replies.items())
+    ]
+    return before != after or not same_values
+
+
+def _is_minimal_case(entry: Entry, failure: Failure) -> bool:
+    case = failure.program.case
+    assert case is not None
+    named = [pattern for pattern in entry.traits if not pattern.startswith("!")]
+    surplus = set(identity.essential_traits(case)) - set(identity.essential_traits(entry.witness))
+    same_length = len(case.calls) == len(entry.witness.calls)
+    return same_length and all(any(holds(pattern, {trait}) for pattern in named) for trait in surplus)

@@ -8,7 +8,7 @@ from harness._catalog import Collective
 from harness._judge.executor import Executor
 from harness._modes import MODES
 from harness._render.builder import render_if_applicable
-from harness._render.program import Program
+from harness._render.program import Patch, Program
 from harness._triage import shrink
 from harness._triage.clock import Clock
 from harness._triage.failure import Failure, tries_for
@@ -32,13 +32,13 @@ class Minimizer:
         executor: Executor,
         catalog: Mapping[str, Collective],
         cheap_modes: Sequence[str],
-        is_known: Callable[[Failure], bool],
         clock: Clock,
     ) -> None:
         self._executor, self._catalog, self._cheap_modes = executor, catalog, cheap_modes
-        self._is_known, self._clock = is_known, clock
+        self._clock = clock
 
-    def minimize(self, seen: Failure) -> Minimized:
+    def minimize(self, seen: Failure, is_known: Callable[[Failure], bool]) -> Minimized:
+        self._is_known = is_known
         self._executor.pool.refresh()
         hit_rate = self._hit_rate(seen)
         tries = min(_MOST_TRIES, tries_for(hit_rate))
@@ -47,13 +47,27 @@ class Minimizer:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
                 _, failure = self._shrink(general, tries)
-            failure = self._cheapest(failure, tries)
+            failure = self._cheapest(self._unpatched(failure, tries), tries)
         if failure.judgement is not seen.judgement and failure.judgement.verdict in ("hang", "crash"):
             confirmed = self._executor.repeat(failure.program, failure.mode, tries)
             if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
                 return Minimized(seen, None, hit_rate, tries)
             failure = replace(failure, judgement=confirmed)
         return Minimized(failure, reduced, hit_rate, tries, any_operation=general is not None)
+
+    def _render(self, case: Case, like: Failure) -> Program | None:
+        program = render_if_applicable(case, self._catalog)
+        return program and replace(program, patch=like.program.patch)
+
+    def _try(self, program: Program, like: Failure, tries: int) -> Failure:
+        return Failure(program, like.mode, self._executor.repeat(program, like.mode, tries, rigour=like.rigour))
+
+    def _unpatched(self, failure: Failure, tries: int) -> Failure:
+        """Without the cure that uncovered it, if the known fault is no longer in the case."""
+        if not failure.program.patch:
+            return failure
+        stock = self._try(replace(failure.program, patch=Patch()), failure, tries)
+        return stock if stock.judgement.message == failure.judgement.message else failure
 
     def _in_typical_operation(self, failure: Failure, tries: int) -> Failure | None:
         """The same failure with the typical operation in every place, if its cause is not in the operation: an error
@@ -64,14 +78,10 @@ class Minimizer:
         typical = next((op.name for op in self._catalog.values() if op.typical), None)
         if not typical or not (out_of_step or (judgement.verdict == "error" and judgement.where)):
             return None
-        program = render_if_applicable(
-            replace(case, calls=tuple(replace(call, op=typical) for call in case.calls)), self._catalog
-        )
+        program = self._render(replace(case, calls=tuple(replace(call, op=typical) for call in case.calls)), failure)
         if program is None or program.id == failure.program.id:
             return failure if program and out_of_step else None
-        found = Failure(
-            program, failure.mode, self._executor.repeat(program, failure.mode, tries, rigour=failure.rigour)
-        )
+        found = self._try(program, failure, tries)
         other = found.judgement
         same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
         alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
@@ -105,13 +115,11 @@ class Minimizer:
         tried: dict[str, Failure | None] = {failure.program.id: failure}
 
         def still_fails(case: Case) -> Program | None:
-            program = None if self._clock.out_of_time() else render_if_applicable(case, self._catalog)
+            program = None if self._clock.out_of_time() else self._render(case, failure)
             if program is None:
                 return None
             if program.id not in tried:
-                found = Failure(
-                    program, failure.mode, self._executor.repeat(program, failure.mode, tries, rigour=failure.rigour)
-                )
+                found = self._try(program, failure, tries)
                 # Slipping into a known fault would lose this one.
                 alike = failure.judgement.resembles(found.judgement) and not self._is_known(found)
                 tried[program.id] = found if alike else None

@@ -13,9 +13,11 @@ import jinja2
 import torch
 
 from harness._backends.base import Backend
-from harness._modes import compile_arguments, runs_needed
+from harness._judge.errors import ACCIDENT
+from harness._modes import runs_needed
 from harness._render.program import Expected, Program
 from harness._render.values import literal
+from harness._worker import user_values
 
 _WORKER = Path(__file__).parent.parent / "_worker"
 _TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
@@ -32,6 +34,8 @@ _IMPORTS = {
 }
 _STANDARD = (
     "base64",
+    "collections",
+    "enum",
     "faulthandler",
     "functools",
     "os",
@@ -40,6 +44,7 @@ _STANDARD = (
     "tempfile",
     "threading",
     "time",
+    "types",
     "zlib",
 )
 _SPELLED_OUT = 64  # elements; longer tensors are compressed
@@ -51,14 +56,13 @@ def repro_script(
     backend: Backend,
     *,
     title: str,
-    fullgraph: bool,
+    arguments: Mapping[str, object] | None,
     tries: int,
     refusals: Sequence[str],
     patches: Mapping[str, str],
 ) -> str:
-    """`patches` are files to run first, by name: the preload and the fixes."""
+    """`arguments` are torch.compile's. `patches` are files to run first, by name: the preload, fixes and config."""
     everything = [e for rank in program.expected for call in rank for e in call.values() if e]
-    arguments = compile_arguments(mode, program.dynamic, fullgraph)
     main = _TEMPLATES.get_template("repro.py.jinja").render(
         program=program,
         backend=backend,
@@ -71,11 +75,12 @@ def repro_script(
         tries=tries * runs_needed(mode),
         refusal="|".join(f"(?:{pattern})" for pattern in refusals).replace("(?:(?i)", "(?i:"),
         patches=patches,
+        accident=ACCIDENT if program.case else "",
     )
     text = program.text
     if program.path:
         # Keep a user's names and ours apart, and the user's imports first.
-        helpers = _helpers(main + "leaves( gradients(")
+        helpers = _helpers(main + "".join(f"{name}(" for name in user_values.__all__))
         names = "|".join(_functions())
         helpers, main = (re.sub(rf"(?<![\w.])({names})\(", r"_\1(", part) for part in (helpers, main))
         parts = [text, _imports(helpers + main), helpers, main]
@@ -102,13 +107,14 @@ def _imports(source: str) -> str:
 def _functions() -> dict[str, str]:
     """The workers' helpers by name, without annotations that would need imports."""
     sources: dict[str, str] = {}
-    for file in ("prelude.py", "replicas.py"):
+    for file in ("prelude.py", "replicas.py", "user_values.py"):
         for node in ast.parse((_WORKER / file).read_text()).body:
             if isinstance(node, ast.FunctionDef):
                 if node.name != "opaque":  # whose annotations are its schema
-                    node.returns = None
-                    for argument in (*node.args.args, *filter(None, [node.args.vararg])):
-                        argument.annotation = None
+                    for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
+                        function.returns = None
+                        for argument in (*function.args.args, *filter(None, [function.args.vararg])):
+                            argument.annotation = None
                 sources[node.name] = ast.unparse(node) + "\n"
             elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
                 sources[next(reversed(sources))] += ast.unparse(node) + "\n"
@@ -116,8 +122,12 @@ def _functions() -> dict[str, str]:
 
 
 def _helpers(source: str) -> str:
-    used = [name for name in _functions() if re.search(rf"(?<![\w.]){name}\(", source)]
-    return "\n".join(_functions()[name] for name in used)
+    """Those that `source` calls, and those that they call."""
+    found, last = "", None
+    while found != last:
+        used = [text for name, text in _functions().items() if re.search(rf"(?<![\w.]){name}\(", source + found)]
+        found, last = "\n".join(used), found
+    return found
 
 
 def _expected_source(call: Mapping[str, Expected | None]) -> str:

@@ -4,7 +4,7 @@ Hypothesis's shrinker takes hundreds of runs, and here a run can cost a compile.
 one finish in a few dozen, and end at the same case from different starts, which gives findings stable ids.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import prod
@@ -32,13 +32,19 @@ def canonicalize(program: Program, still_fails: StillFails) -> Program:
     return _descend(program, still_fails, lambda current: (*_substitutions(current), *_removals(current)))
 
 
-def without_trigger(case: Case, trigger: Sequence[str]) -> Case:
-    """`trigger` holds globs of option names, or `dtype`, `shape` or `world_size`."""
-    for name in {name for holder in (case, *case.calls) for name in holder.options}:  # type: ignore[attr-defined]
-        if any(fnmatchcase(name, glob) for glob in trigger):
-            case = _without(case, name)
-    if "shape" in trigger:
-        case = replace(case, calls=tuple(replace(call, shape=_PLAIN_SHAPE) for call in case.calls))
+def with_options(case: Case, options: Mapping[str, Option], calls: Collection[int]) -> Case:
+    for at in calls:
+        case = _setter(at, {**options})(case)
+    return case
+
+
+def without_trigger(case: Case, trigger: Sequence[str], calls: Collection[int]) -> Case:
+    """Changes these calls and the case's own options. `trigger` holds globs of option names, or `dtype`, `shape` or
+    `world_size`."""
+    for at, options in (*((at, case.calls[at].options) for at in calls), (len(case.calls), case.options)):
+        case = _setter(at, {name: None for name in options if any(fnmatchcase(name, glob) for glob in trigger)})(case)
+    for at in calls if "shape" in trigger else ():
+        case = case.with_call(at, replace(case.calls[at], shape=_PLAIN_SHAPE))
     case = replace(case, dtype=PLAIN_DTYPE) if "dtype" in trigger else case
     return replace(case, world_size=2) if "world_size" in trigger else case
 

@@ -11,7 +11,7 @@ from harness._triage import identity
 from harness._triage.clock import Clock
 from harness._triage.failure import Diagnosis, Failure
 from harness._triage.known import Entry
-from harness._triage.matching import Matcher
+from harness._triage.matching import Account, Matcher
 from harness._triage.minimizer import OUT_OF_STEP, Minimized, Minimizer
 
 
@@ -24,6 +24,7 @@ class Triager:
         executor: Executor,
         catalog: Mapping[str, Collective],
         known: Sequence[Entry],
+        witness_fails: Callable[[Entry], bool],
         ladder: Sequence[str],
         clock: Clock,
         on_new: Callable[[Diagnosis], None],
@@ -35,29 +36,39 @@ class Triager:
         self.leads: list[tuple[Program, str]] = []  # for the search to check next
         self._reported: set[str] = set()
         self._cheap_modes = [mode for mode in ladder if mode in (EAGER, "aot_eager", "openxla")]
-        self._matcher = Matcher(executor, catalog)
-        self._minimizer = Minimizer(executor, catalog, self._cheap_modes, self._is_known, clock)
+        self._witness_fails = witness_fails
+        self._matcher = Matcher(executor, catalog, self.stands, self._is_draft)
+        self._minimizer = Minimizer(executor, catalog, self._cheap_modes, clock)
+
+    def stands(self, entry: Entry) -> bool:
+        return self._is_draft(entry) or self._witness_fails(entry)
+
+    def _is_draft(self, entry: Entry) -> bool:
+        return not any(entry is known for known in self.known)
 
     def attribute(self, failure: Failure) -> str:
-        entry, rest = self._matcher.explain(failure, [*self.known, *self.learned])
-        if entry is None:
-            return self._investigate(rest)
+        account = self._matcher.explain(failure, [*self.known, *self.learned])
+        return self._credit(account.entries, failure) if account.entries else self._investigate(account)
+
+    def _credit(self, entries: Sequence[Entry], failure: Failure) -> str:
+        """A failure that needs a new finding to explain it belongs to that, whatever else is in it."""
+        known = {entry.id for entry in self.known}
+        entry = next((entry for entry in entries if entry.id not in known), entries[0])
         if entry in self.known:
             self._on_known(entry, failure)
         return entry.id
 
-    def _is_known(self, failure: Failure) -> bool:
-        return self._matcher.explain(failure, self.known)[0] is not None
-
-    def _investigate(self, seen: Failure) -> str:
-        found = self._minimizer.minimize(seen)
+    def _investigate(self, account: Account) -> str:
+        # Shrinking must not slip into a known fault, but for those that only a smaller case can rule in or out.
+        decided = [entry for entry in self.known if entry not in account.undecided]
+        found = self._minimizer.minimize(account.rest, lambda case: bool(self._matcher.explain(case, decided).entries))
         minimal = found.reduced is not None and not self._clock.out_of_time()
         failure, program = found.failure, found.failure.program
+        if account.undecided and (entries := self._matcher.explain(failure, self.known).entries):
+            return self._credit(entries, failure)
         if minimal and (cause := self._matcher.explain_consequence(failure, [*self.known, *self.learned])):
             self._learn(cause.id, found, [failure.mode])
-            if cause in self.known:
-                self._on_known(cause, failure)
-            return cause.id
+            return self._credit([cause], failure)
         name = identity.finding_id(program, failure.mode, failure.judgement.verdict)
         if any(entry.id == name for entry in self.known):
             name += "-unexplained"  # it has a known fault's minimal case, but not its symptoms
@@ -72,7 +83,9 @@ class Triager:
             self._on_new(Diagnosis(name, failure, by_mode, found.hit_rate, minimal, entry))
             # A case that one mode cannot take is a likely place for another mode's own fault.
             others = [mode for mode in by_mode if mode in self._cheap_modes and mode not in modes]
-            self.leads += [(program, mode) for mode in others if program.case and by_mode[mode].is_fault]
+            self.leads += [
+                (program, mode) for mode in others if program.case and not program.patch and by_mode[mode].is_fault
+            ]
         return name
 
     def _other_modes(self, failure: Failure) -> list[str]:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import linecache
+import os
 import resource
 import sys
 import threading
@@ -17,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from harness._backends.base import Backend
-from harness._worker import prelude, wire
+from harness._worker import prelude, user_values, wire
+from harness._worker.patching import Patching
 
 _counter = threading.local()
 _MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
@@ -44,13 +46,27 @@ def count_graph_runs() -> None:
     OutputGraph.call_user_compiler = counting  # type: ignore[method-assign]
 
 
+def why_not_compiling() -> str:
+    """What makes torch.compile hand back eager code, if anything does."""
+    from torch._dynamo import config, eval_frame
+
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "TORCHDYNAMO_DISABLE=1"
+    if config.disable:
+        by_variable = os.environ.get("TORCH_COMPILE_DISABLE") == "1"
+        return "TORCH_COMPILE_DISABLE=1" if by_variable else "torch._dynamo.config.disable"
+    if eval_frame._stance.backend is not None or eval_frame._stance.stance not in ("default", "fail_on_recompile"):
+        return "torch.compiler.set_stance"
+    return ""
+
+
 class _TooLarge(Exception):
     pass
 
 
 class Runner:
-    def __init__(self, backend: Backend, device: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, device: Any, patching: Patching) -> None:
+        self._backend, self._patching = backend, patching
         self.device = device
         self._rank = dist.get_rank()
         self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
@@ -62,14 +78,19 @@ class Runner:
         )
         _counter.compiles = 0
         try:
+            self._backend.once(lambda: self._patching.switch(request["patch"]))
+            if self._patching.problem:
+                reply["status"] = "missing"
+                raise RuntimeError(self._patching.problem)
             if missing := [name for name in request["requires"] if not _exists(name)]:
                 reply["status"] = "missing"
                 raise AttributeError(f"this torch has no {missing[0]}")
             scope, program = self._load(request)
+            if request["compile"] and (switch := why_not_compiling()):
+                reply["status"] = "uncompiled"
+                raise RuntimeError(f"{switch} turns compiling off, so this mode did not run")
             for _ in range(request["runs"]):
                 for arguments in scope["each_call"](self._rank, self.device):
-                    if request["compile"] and request["compile"]["backend"] == "inductor":
-                        _key_caches_by_groups()
                     reply["status"], _counter.graphs = "raised", 0
                     observe = functools.partial(scope["observe"], program, self._rank, self.device, *arguments)
                     reply["calls"].append(self._record(observe))
@@ -91,13 +112,13 @@ class Runner:
             return self._loaded[1:]
         if self._loaded and request["reuse"] and self._compiles <= _MOST_COMPILES:
             earlier, scope, program = self._loaded
-            if all(earlier[key] == request[key] for key in ("graph", "compile", "eager_ranks")):
+            if all(earlier[key] == request[key] for key in ("graph", "compile", "eager_ranks", "patch")):
                 _execute(request, scope)
                 self._loaded = request, scope, program
                 return scope, program
         self._compiles = 0
         if request["compile"]:
-            self._backend.reset_compiler()  # Dynamo gives up on a function after a few recompiles
+            self._backend.once(torch.compiler.reset)  # Dynamo gives up on a function after a few recompiles
         name, path = f"conform_case_{self._rank}", request["path"]
         module = sys.modules[name] = types.ModuleType(name)
         scope = vars(module)
@@ -105,7 +126,7 @@ class Runner:
             scope |= {key: value for key, value in vars(prelude).items() if not key.startswith("__")}
         else:
             # A user's file sees only its own names.
-            scope |= {"_leaves": prelude.leaves, "_gradients": prelude.gradients}
+            scope |= {f"_{name}": getattr(user_values, name) for name in user_values.__all__}
             scope["__file__"] = path
             sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
         _execute(request, scope)
@@ -125,15 +146,6 @@ class Runner:
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
         return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
-
-
-def _key_caches_by_groups() -> None:
-    """Cached graphs hold the names and sizes of groups, which torch's keys leave out and which here keep changing."""
-    groups = [
-        (name, dist.get_process_group_ranks(group)) for group, name in dist.distributed_c10d._world.pg_names.items()
-    ]
-    config = torch.compiler.config
-    config.cache_key_tag = f"{config.cache_key_tag.partition('@')[0]}@{groups}"
 
 
 def _execute(request: wire.Request, scope: dict[str, Any]) -> None:

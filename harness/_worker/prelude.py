@@ -80,7 +80,7 @@ def leaves(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {k: v for key, item in items for k, v in leaves(f"{name}[{key!r}]", item).items()}
-    return {name: value.to_local() if hasattr(value, "to_local") else value}
+    return {name: value}
 
 
 def mismatches(actual: Any, wanted: Any, rtol: float = 0, atol: float = 0, signed: bool = False) -> Any:
@@ -93,16 +93,3 @@ def mismatches(actual: Any, wanted: Any, rtol: float = 0, atol: float = 0, signe
         return actual != wanted
     a, w = actual.double(), wanted.double()
     return ~torch.isclose(a, w, rtol, atol, equal_nan=True) | (signed & (a == 0) & (a.signbit() != w.signbit()))
-
-
-def gradients(results: Any, arguments: Any) -> dict[str, Any]:
-    """Backpropagate a fixed ramp from every result, and name the gradient of every argument."""
-    sources: dict[str, Any] = {}
-    for name, value in leaves("argument", arguments).items():
-        named = value.named_parameters() if isinstance(value, torch.nn.Module) else [("", value)]
-        sources |= {f"{name}.{k}".rstrip("."): v for k, v in named if getattr(v, "requires_grad", False)}
-    live = [r for r in leaves("", results).values() if getattr(r, "requires_grad", False)]
-    if sources and live:
-        ramps = [(torch.arange(r.numel(), device=r.device) % 3 + 1).view(r.shape).to(r.dtype) for r in live]
-        torch.autograd.backward(live, ramps)
-    return {k: g for n, v in sources.items() if v.is_leaf for k, g in leaves(f"{n}.grad", v.grad).items()}

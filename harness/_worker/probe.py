@@ -1,6 +1,8 @@
 """Reports what an interpreter has: a JSON request on stdin, a JSON answer on the last line of stdout."""
 
+import hashlib
 import json
+import os
 import platform
 import runpy
 import sys
@@ -20,6 +22,18 @@ def run_preload(source: str, path: str) -> None:
     exec(compile(source, path, "exec"), vars(module))
 
 
+def _native_code(torch_folder: Path) -> str:
+    """Changes with any header or library that built kernels depend on, as in a checkout that is being edited."""
+    files = [
+        (name, status.st_size, status.st_mtime_ns)
+        for part in ("include", "lib", "csrc/inductor", "_inductor/codegen")
+        for folder, _, names in os.walk(torch_folder / part, followlinks=True)
+        for name in names
+        if name.endswith((".h", ".cpp", ".so")) and (path := Path(folder, name)).exists() and (status := path.stat())
+    ]
+    return hashlib.sha256(repr(sorted(files)).encode()).hexdigest()[:16]
+
+
 def _facts(request: dict[str, Any]) -> dict[str, Any]:
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
@@ -33,6 +47,7 @@ def _facts(request: dict[str, Any]) -> dict[str, Any]:
         "torch": build["__version__"],
         "torch_commit": build.get("git_version", ""),
         "torch_path": str(Path(spec.origin).parent),
+        "torch_files": _native_code(Path(spec.origin).parent),
         "python_version": platform.python_version(),
         "platform": platform.platform(),
         "backend_name": backend.name,

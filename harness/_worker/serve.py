@@ -2,9 +2,9 @@
 
 import contextlib
 import faulthandler
-import hashlib
 import os
 import resource
+import secrets
 import sys
 import threading
 import time
@@ -18,18 +18,13 @@ import torch.distributed as dist
 
 from harness._backends.base import Backend
 from harness._worker import prelude, wire
-from harness._worker.execute import Runner, count_graph_runs
+from harness._worker.activity import Activity
+from harness._worker.execute import Runner, count_graph_runs, why_not_compiling
+from harness._worker.patching import Patching
 from harness._worker.probe import run_preload
 from harness._worker.store import PromptStore
 
 _BEAT_SECONDS = 0.2
-_COMPILER_FILES = (
-    "_dynamo/convert_frame",
-    "_inductor/compile_fx",
-    "_inductor/codecache",
-    "triton",
-    "importlib",
-)
 
 
 def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank: int, order: dict[str, Any]) -> None:
@@ -37,9 +32,9 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
     faulthandler.enable()
     warnings.simplefilter("ignore", FutureWarning)
     count_graph_runs()
+    # The graph caches are off. Should a program turn them on, it still finds nothing from an earlier worker.
+    torch.compiler.config.cache_key_tag += secrets.token_hex(8)
     if setup["preload"]:
-        # Cached graphs must not cross between a patched torch and a stock one.
-        torch.compiler.config.cache_key_tag += hashlib.sha256(setup["preload"][0].encode()).hexdigest()
         run_preload(*setup["preload"])
     fixes: dict[str, Any] = {"applied": [], "skipped": {}}
     if setup["fix"]:
@@ -48,11 +43,13 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
         report = apply()
         fixes = {"applied": list(report.applied), "skipped": dict(report.skipped)}
 
+    patching = Patching()  # one for the process, whose ranks may be threads
+
     def serve_rank(own_rank: int) -> None:
         try:
             driver = wire.connect(address, secret)
             wire.send(driver, "worker", {"rank": own_rank, "generation": order["generation"]})
-            _Rank(driver, backend, own_rank, order["world_size"], fixes).loop()
+            _Rank(driver, backend, own_rank, order["world_size"], fixes).loop(patching)
         except BaseException:
             traceback.print_exc()  # a replica thread's error would otherwise wait for the other threads
         os._exit(1)
@@ -70,7 +67,7 @@ class _Rank:
         self._agent_store: Any = None
         self._closing: threading.Thread | None = None
 
-    def loop(self) -> None:
+    def loop(self, patching: Patching) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
         runner = None
         while True:
@@ -79,7 +76,7 @@ class _Rank:
             answer: Any
             if kind == "join":
                 runner = None  # lets go of the old groups
-                runner = Runner(self._backend, self._join(body))
+                runner = Runner(self._backend, self._join(body), patching)
                 answer = self._identity(runner.device)
             else:
                 assert runner is not None
@@ -127,19 +124,19 @@ class _Rank:
             "backend_class": type(group).__name__,
             "torch": str(torch.__version__),
             "fixes": self._fixes,
+            "not_compiling": why_not_compiling(),
         }
 
     def _beat(self) -> None:
         """Tell the driver when time goes to compiling, and where this rank is when it does not."""
-        stuck = 0
+        stuck, activity = 0, Activity()
         while True:
             time.sleep(_BEAT_SECONDS)
             if not self._busy:
                 stuck = 0
                 continue
             frame = sys._current_frames()[self._thread]
-            files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-            compiling = any(part in file for file in files for part in _COMPILER_FILES)
+            compiling = activity.is_compiling(frame)
             stuck = 0 if compiling else stuck + 1
             stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
             del frame

@@ -27,6 +27,11 @@ _LOG_BYTES = 16_000
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SIOCGIFADDR = 0x8915
+# A cached graph skips the passes under test, and torch's keys miss edits to them and the sizes of groups.
+# Built kernels stay cached: their key is the generated source.
+_NO_GRAPH_CACHES = {
+    f"TORCHINDUCTOR_{cache}_CACHE": "0" for cache in ("FX_GRAPH", "FX_GRAPH_REMOTE", "AUTOGRAD", "AUTOGRAD_REMOTE")
+}
 
 
 def die_with_parent() -> None:
@@ -57,6 +62,7 @@ def main(address: str) -> None:
     for name, value in {**defaults, **setup["environment"]}.items():
         os.environ.setdefault(name, value)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_caches() / setup["cache"])
+    os.environ.update(_NO_GRAPH_CACHES)
     backend = make_backend(setup["device"], setup["transport"])
     backend.warm(setup["modes"])
     gc.freeze()  # else each worker's first collection copies every page

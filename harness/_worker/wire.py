@@ -22,6 +22,13 @@ class Setup(TypedDict):
     environment: dict[str, str]  # defaults, which the node's own variables override
 
 
+class Patch(TypedDict):
+    """What to change in torch for one request."""
+
+    fixes: list[str]
+    config: dict[str, Any]
+
+
 class Request(TypedDict):
     text: str
     path: str  # of a user's own program, else empty
@@ -31,6 +38,8 @@ class Request(TypedDict):
     runs: int
     graph: str  # the source of `program`
     reuse: bool  # keep the last request's compiled function, if it is the same
+    patch: Patch
+    awaited: list[int]  # ranks that get their full time even after another has raised
 
 
 class Raised(TypedDict):
@@ -49,7 +58,7 @@ class Packed(TypedDict):
 
 
 class Reply(TypedDict):
-    status: Literal["returned", "raised", "setup", "missing", "oversized"]
+    status: Literal["returned", "raised", "setup", "missing", "oversized", "uncompiled"]
     calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
     graphs: list[int]  # how many compiled graphs ran in each call
     compiles: int

@@ -57,6 +57,20 @@ def _install_nn_gradients(patcher: Patcher) -> None:
         _wrap_pass(patcher, owner, "backward", "grad_output", backward)
 
 
+def _install_nn_broadcast_root(patcher: Patcher) -> None:
+    def backward(original: Function, ctx: Any, *gradients: Any) -> Any:
+        ctx.rank = dist.get_rank()  # it is compared with the root, which is a global rank
+        return original(ctx, *gradients)
+
+    _wrap_pass(patcher, "_Broadcast", "backward", "grad_output", backward)
+
+
+NN_BROADCAST_ROOT = Fix(
+    "nn_broadcast_root",
+    "nn.functional's broadcast gives its gradient to the root of any group",
+    lambda: "" if "get_rank(group=group)" in inspect.getsource(nn._Broadcast) else "this torch has rewritten the code",
+    _install_nn_broadcast_root,
+)
 NN_OUTPUTS = Fix("nn_outputs", "nn.functional's reduce_scatter fills a strided output", str, _install_nn_outputs)
 NN_GRADIENTS = Fix(
     "nn_gradients", "nn.functional's reductions raise instead of giving a wrong gradient", str, _install_nn_gradients

@@ -83,6 +83,8 @@ class Patcher:
             raise UnexpectedTorch(f"torch {torch.__version__} has no composite kernel for {name}")
         for device in devices:
             if (name, device) not in _KERNELS:
+                if op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, device)):
+                    raise UnexpectedTorch(f"{name} has a kernel of its own for {device}, which this would hide")
                 library = torch.library.Library("_c10d_functional", "IMPL")
                 _KERNELS[name, device] = functools.partial(op._op_dk, composite)
                 library.impl(name, functools.partial(_run_kernel, name, device), device)

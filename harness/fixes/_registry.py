@@ -15,7 +15,7 @@ from harness.fixes._arguments import (
     PERMUTE_GROUP_NAME,
     XLA_REDUCE_OPS,
 )
-from harness.fixes._autograd import NN_GRADIENTS, NN_OUTPUTS
+from harness.fixes._autograd import NN_BROADCAST_ROOT, NN_GRADIENTS, NN_OUTPUTS
 from harness.fixes._lowerings import INDUCTOR_BOOLS
 from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_COMPLEX, GLOO_STRIDES, SCALAR_GATHER
 from harness.fixes._outputs import CHECKED_OUTPUTS
@@ -28,7 +28,7 @@ _FIXES = {
         GLOO_COMPLEX,  # first, so that it sees 0-d tensors after scalar_gather has lifted them
         *(STACKED_GATHER, STACKED_REDUCE_SCATTER, CHECKED_OUTPUTS, SCALAR_GATHER, NEGATIVE_GATHER_DIM),
         *(PERMUTE_ANY_SHAPE, PERMUTE_GROUP_NAME, COALESCED_INPUT_LIST, NESTED_RANKS),
-        *(BROADCAST_LAYOUTS, INDUCTOR_BOOLS, NN_OUTPUTS, NN_GRADIENTS),
+        *(BROADCAST_LAYOUTS, INDUCTOR_BOOLS, NN_OUTPUTS, NN_GRADIENTS, NN_BROADCAST_ROOT),
         *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, XLA_REDUCE_OPS),
     )
 }
@@ -69,6 +69,9 @@ def apply(*names: str) -> Report:
         except UnexpectedTorch as error:
             _revert_to(before)
             raise UnexpectedTorch(f"cannot apply {name}: {error}; name the other fixes to go without it") from None
+        except BaseException:
+            _revert_to(before)
+            raise
     if missing:
         torch.compiler.reset()
     return Report(tuple(name for name in wanted if name in _active), skipped)

@@ -1,0 +1,69 @@
+"""Whether a second fault can hide behind a known one.
+
+Each twin is planted by itself, and gets only cases that its entry covers: the witness and the first that the search
+draws. It is found if it acts in the minimal case of a new finding. Arguments are parts of the entries' ids.
+"""
+
+import sys
+from itertools import islice
+from pathlib import Path
+
+from tracing import run_planted
+from twins import TWINS
+
+from harness._backends import make_backend
+from harness._catalog import load_catalog, shipped_cases
+from harness._draw.strategy import Space, stream
+from harness._modes import uses_inductor
+from harness._render.builder import render
+from harness._run.environments import DEFAULT_RELEASE
+from harness._store import writer
+from harness._store.records import Result, Run
+from harness._triage.known import Entry, load_known
+
+BACKEND = make_backend("cpu", None)
+CASES, INDUCTOR_CASES, DRAWS = 12, 3, 3000
+
+
+def silent_entries() -> list[Entry]:
+    entries = load_known(shipped_cases() / "known.toml")
+    return [e for e in entries if "wrong" in e.verdicts and e.covers_backend("gloo") and e.was_seen_on(DEFAULT_RELEASE)]
+
+
+def store_cases(entry: Entry, mode: str, folder: Path) -> None:
+    catalog = load_catalog(shipped_cases())
+    op = entry.witness.calls[-1].op
+    drawn = islice(stream(Space(catalog, op, 2, BACKEND.dtypes, [], lambda t: not BACKEND.cannot_run({t})), "0"), DRAWS)
+    covered = islice(
+        (p for p in drawn if entry.covers_calls(p.traits)), INDUCTOR_CASES if uses_inductor(mode) else CASES
+    )
+    run = Run(seed=0, status="complete", environment={"device": "cpu"})
+    writer.write(folder / "run.json", run.model_dump_json())
+    for program in (render(entry.witness, catalog), *covered):
+        facts = {"case": program.id, "op": op, "world_size": 2, "spec": program.spec, "dynamic": "", "dtype": ""}
+        writer.append(
+            folder, writer.RESULTS, Result.model_validate({**facts, "mode": mode, "verdict": "pass", "seconds": 0})
+        )
+
+
+def is_found(entry: Entry, folder: Path) -> bool:
+    mode = next(filter(entry.covers_mode, BACKEND.modes))
+    store_cases(entry, mode, folder / "cases")
+    flags = [f"--cases-from={folder / 'cases'}", f"--modes={mode}"]
+    _, culprits = run_planted("twins.py", folder / "run", flags, {"TWIN": entry.id})
+    return any(culprits.values())
+
+
+def main() -> None:
+    folder = writer.create_folder(None, "twins-")
+    entries = [entry for entry in silent_entries() if any(part in entry.id for part in sys.argv[1:] or [""])]
+    found = 0
+    for entry in entries:
+        is_new = entry.id in TWINS and is_found(entry, folder / entry.id)
+        found += is_new
+        print(f"{'new' if is_new else 'HIDDEN':<8}{entry.id}", flush=True)
+    print(f"{found} of {len(entries)} twins came out as new ({found / len(entries):.0%}). Runs: {folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""Tells from a rank's stack whether its time goes to the compiler, which no deadline counts."""
+
+import traceback
+from types import FrameType
+
+_COMPILER = (
+    "torch._dynamo.convert_frame.",
+    "torch._inductor.compile_fx.",
+    "torch._inductor.codecache.",
+    "triton.compiler.",
+    "triton.runtime.build.",
+)
+_REPLAYS_A_CUDA_GRAPH = "torch._inductor.compile_fx.run"
+# These also run the program's own code or launch its kernels, so they can hold a real hang.
+_LOADERS = ("importlib.", "triton.", "torch._inductor.runtime.")
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._last: list[tuple[str, int]] = []
+
+    def is_compiling(self, frame: FrameType) -> bool:
+        """By module name, since a file's path is the user's to choose. Call it at intervals."""
+        stack = [(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}", at) for f, at in traceback.walk_stack(frame)]
+        moved, self._last = stack != self._last, stack
+        working = (*_COMPILER, *_LOADERS) if moved else _COMPILER
+        return any(name.startswith(working) and name != _REPLAYS_A_CUDA_GRAPH for name, _ in stack)
