@@ -108,11 +108,9 @@ class Matcher:
     def _predicts(self, entry: Entry, failure: Failure) -> bool | None:
         program, mode = failure.program, failure.mode
         name = next((name for glob, name in entry.predicts.items() if fnmatchcase(program.op, glob)), None)
-        return (
-            comes_true(name, program, mode, failure.judgement, self._catalog)
-            if name and entry.covers_mode(mode)
-            else None
-        )
+        if name is None or not entry.covers_mode(mode):
+            return None
+        return comes_true(name, program, mode, failure.judgement, self._catalog)
 
 
 def describes(entry: Entry, failure: Failure) -> bool:
