@@ -12,6 +12,7 @@ from harness._store.records import Finding
 from harness._store.table import to_frame
 
 _RIGHT = ["pass", "graph-break"]
+_ABSENT = "this torch has no "
 _NOISE = ("workers", "python", "torch_path", "torch_files", "label")
 _WORSE_THAN_A_REFUSAL = ["wrong", "accepted", "hang", "crash"]
 
@@ -88,6 +89,8 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
             rows["verdict_old"].isin(_RIGHT) & rows["finding_old"].isna() & (rows["verdict_old"] != rows["verdict_new"])
         ]
         refused = (rows["verdict_old"] == "unsupported") & rows["tried_old"]
+        if name in had:  # a function that the old torch lacked may share a fault that it had
+            refused &= ~rows["message_old"].astype(str).str.startswith(_ABSENT)
         worse = rows[
             (refused & rows["verdict_new"].isin(_WORSE_THAN_A_REFUSAL))
             | ((rows["verdict_old"] == "error") & (rows["verdict_new"] == "wrong"))
@@ -151,7 +154,7 @@ def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame,
     # A function that is gone needs no pair as evidence, and gets too few cases to be sure of one.
     working = set(before.loc[before["verdict"].isin(_RIGHT), "op"]) - set(stopped.loc[is_refusal, "op"])
     for op, rows in after[after["op"].isin(working)].groupby("op"):
-        if (rows["message"] == f"this torch has no {op}").any() and (rows["verdict"] == "unsupported").all():
+        if (rows["message"] == f"{_ABSENT}{op}").any() and (rows["verdict"] == "unsupported").all():
             diff.changes["regressed"].append(Change(f"{op} is gone", rows["message"].iloc[0]))
     tried = set(zip(after["op"], after["mode"], strict=True))
     for name, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
