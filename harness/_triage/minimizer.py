@@ -32,13 +32,13 @@ class Minimizer:
         executor: Executor,
         catalog: Mapping[str, Collective],
         cheap_modes: Sequence[str],
+        is_known: Callable[[Failure], bool],
         clock: Clock,
     ) -> None:
         self._executor, self._catalog, self._cheap_modes = executor, catalog, cheap_modes
-        self._clock = clock
+        self._is_known, self._clock = is_known, clock
 
-    def minimize(self, seen: Failure, is_known: Callable[[Failure], bool]) -> Minimized:
-        self._is_known = is_known
+    def minimize(self, seen: Failure) -> Minimized:
         self._executor.pool.refresh()
         hit_rate = self._hit_rate(seen)
         tries = min(_MOST_TRIES, tries_for(hit_rate))

@@ -36,9 +36,8 @@ class Triager:
         self.leads: list[tuple[Program, str]] = []  # for the search to check next
         self._reported: set[str] = set()
         self._cheap_modes = [mode for mode in ladder if mode in (EAGER, "aot_eager", "openxla")]
-        self._witness_fails = witness_fails
+        self._catalog, self._witness_fails = catalog, witness_fails
         self._matcher = Matcher(executor, catalog, self.stands, self._is_draft)
-        self._minimizer = Minimizer(executor, catalog, self._cheap_modes, clock)
 
     def stands(self, entry: Entry) -> bool:
         return self._is_draft(entry) or self._witness_fails(entry)
@@ -61,7 +60,13 @@ class Triager:
     def _investigate(self, account: Account) -> str:
         # Shrinking must not slip into a known fault, but for those that only a smaller case can rule in or out.
         decided = [entry for entry in self.known if entry not in account.undecided]
-        found = self._minimizer.minimize(account.rest, lambda case: bool(self._matcher.explain(case, decided).entries))
+
+        def is_known(failure: Failure) -> bool:
+            return bool(self._matcher.explain(failure, decided).entries)
+
+        found = Minimizer(self._executor, self._catalog, self._cheap_modes, is_known, self._clock).minimize(
+            account.rest
+        )
         minimal = found.reduced is not None and not self._clock.out_of_time()
         failure, program = found.failure, found.failure.program
         if account.undecided and (entries := self._matcher.explain(failure, self.known).entries):
