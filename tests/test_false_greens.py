@@ -68,11 +68,13 @@ def test_the_last_screen_starts_with_silent_faults(hiding):
     assert verdicts == sorted(verdicts, key=lambda verdict: verdict != "wrong") != sorted(verdicts)
 
 
+@pytest.mark.slow
 def test_what_a_cure_leaves_has_a_repro_with_that_cure(hiding):
     (finding,) = [finding for finding in hiding.new.values() if finding["op"] == "nn.gather"]
     assert "x.grad is tensor([" in run_script(hiding.folder / finding["repro"]).stderr
 
 
+@pytest.mark.slow
 def test_the_repro_of_a_bad_rejection_fails(hiding):
     (finding,) = [finding for finding in hiding.new.values() if finding["verdict"] == "error"]
     failed = run_script(hiding.folder / finding["repro"])
@@ -153,6 +155,7 @@ every("reduce", 4, lambda: os.kill(os.getpid(), signal.SIGSEGV))
 """
 
 
+@pytest.mark.slow
 def test_one_hang_is_a_notice_and_those_that_keep_coming_are_a_finding(tmp_path):
     (tmp_path / "lapses.py").write_text(LAPSES)
     cases = [one(op, (size,)) for op in ("dist.all_reduce", "dist.broadcast", "dist.reduce") for size in range(2, 13)]

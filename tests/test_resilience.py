@@ -183,6 +183,7 @@ def program(x):
     assert result["seconds"] > 4
 
 
+@pytest.mark.slow
 def test_a_hang_is_no_compile_whatever_its_path_and_even_in_an_import(tmp_path):
     (folder := tmp_path / "triton-importlib").mkdir()
     (folder / "stuck_on_import.py").write_text("import time\ntime.sleep(3600)\n")

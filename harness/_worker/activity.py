@@ -12,7 +12,8 @@ _COMPILER = (
 )
 _REPLAYS_A_CUDA_GRAPH = "torch._inductor.compile_fx.run"
 # These also run the program's own code or launch its kernels, so they can hold a real hang.
-_LOADERS = ("importlib.", "triton.", "torch._inductor.runtime.")
+_IMPORTER = "importlib."
+_LAUNCHERS = ("triton.", "torch._inductor.runtime.")
 
 
 class Activity:
@@ -23,5 +24,9 @@ class Activity:
         """By module name, since a file's path is the user's to choose. Call it at intervals."""
         stack = [(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}", at) for f, at in traceback.walk_stack(frame)]
         moved, self._last = stack != self._last, stack
-        working = (*_COMPILER, *_LOADERS) if moved else _COMPILER
-        return any(name.startswith(working) and name != _REPLAYS_A_CUDA_GRAPH for name, _ in stack)
+        for name, _ in stack:  # innermost first
+            if name.startswith(_IMPORTER):
+                return moved  # also for an import that Dynamo runs
+            if name.startswith(_COMPILER) and name != _REPLAYS_A_CUDA_GRAPH:
+                return True
+        return moved and any(name.startswith(_LAUNCHERS) for name, _ in stack)
