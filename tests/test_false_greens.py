@@ -36,10 +36,13 @@ HIDING = {
     "what the cure leaves": (one("nn.gather", whole=STRIDED_GRADIENT), "wrong", "new"),
     "beneath the cure": (one("dist.scatter", out_layout="stepped"), "wrong", "new"),
     "beneath the cure, with steps": (one("dist.scatter", after="add", out_layout="transposed"), "wrong", "new"),
+    "another error in a known one's words": (one("funcol.permute_tensor", dtype="int8"), "error", "new"),
+    "wrong values behind a known error": (one("funcol.permute_tensor", dtype="uint8"), "error", "new"),
     "a typo for a rejection": (one("dist.all_gather_into_tensor", invalid="dtype"), "error", "new"),
     "one rank accepts": (one("dist.all_gather", invalid="dtype"), "accepted", "new"),
     "one rank hangs": (one("dist.all_to_all_single", invalid="dtype"), "hang", "new"),
     "control: a known fault": (one("dist.reduce", layout="stepped"), "wrong", "known"),
+    "control: a known error": (one("funcol.permute_tensor"), "error", "known"),
     "control: two known faults in one call": (TWO_KNOWN, "wrong", "known"),
     "control: every rank rejects": (one("dist.reduce_scatter_tensor", invalid="longer"), "pass", None),
     "control: only the group rejects": (

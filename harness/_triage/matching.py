@@ -73,10 +73,9 @@ class Matcher:
         undecided, leftovers = [], []
         for entry in suspects:
             described = describes(entry, failure)
-            # An error is predicted by its words. Its cure costs a compile, so only the witness gets that too.
+            # An error is predicted by its words, so a cure that only steps around it adds nothing.
             foretold = described and failure.judgement.verdict in ("error", "graph-break")
-            needs_cure = not foretold or failure.program.case == entry.witness
-            cured = self._cures.apply(entry, failure, patch_only=foretold or not described) if needs_cure else None
+            cured = self._cures.apply(entry, failure, patch_only=foretold or not described)
             allies = [e for e in suspects if e is entry or (entry.patch and e.patch == entry.patch)]
             if cured is None:
                 known = foretold or (None if entry.has_cure else self._without_cure(entry, failure))

@@ -4,6 +4,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.distributed.nn.functional as nn
 
 
@@ -42,6 +43,19 @@ def scatter_beneath_the_fix(group, outputs, *rest):
 
 
 dist.ProcessGroup.scatter = torch.compiler.disable(scatter_beneath_the_fix)
+
+all_to_all = funcol.all_to_all_single
+
+
+def all_to_all_behind_permute(tensor, *rest, **keywords):
+    """`permute_tensor` of a matrix is known to raise these words before either fault shows."""
+    if tensor.dtype == torch.int8:
+        raise RuntimeError("Split sizes doesn't match total dim 0 size")
+    result = all_to_all(tensor, *rest, **keywords)
+    return result + 1 if tensor.dtype == torch.uint8 else result
+
+
+funcol.all_to_all_single = all_to_all_behind_permute
 
 
 def turn_down(name, invalid):
