@@ -17,6 +17,7 @@ STACKED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 GATHER = ["-k", "dist.all_gather_into_tensor"]
 
 
+@pytest.mark.slow
 def test_a_vendors_python_backend(tmp_path):
     flags = [
         "--backend",
@@ -58,6 +59,7 @@ def test_cuda_never_falls_back(tmp_path):
     assert re.search("CPU build|no CUDA GPU", done.err)
 
 
+@pytest.mark.slow
 def test_the_cuda_backend_with_device_and_transport_substituted(tmp_path):
     flags = [
         "--device",

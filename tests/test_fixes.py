@@ -54,6 +54,7 @@ def test_a_python_group_keeps_the_error_of_a_method_that_it_lacks():
         Group(0, 1).allreduce([torch.ones(2)], torch.distributed.AllreduceOptions())
 
 
+@pytest.mark.slow
 def test_the_exported_module_under_plain_torchrun(tmp_path):
     assert conform("fix", "--export", tmp_path / "collective_fixes.py").code == 0
     (tmp_path / "harness.py").write_text("raise ImportError('the export must stand alone')")

@@ -192,6 +192,7 @@ def test_a_hang_is_no_compile_whatever_its_path_and_even_in_an_import(tmp_path):
     assert [result["verdict"] for result in done.results] == ["hang"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_what_was_written_survives(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()

@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+import pytest
+
 from conftest import conform, run_script, stored_run
 from harness._case import Call, Case
 from harness._draw.variants import variants
@@ -39,6 +41,7 @@ def test_variants_are_distinct_and_keep_what_a_dynamic_graph_assumes(catalog):
     assert all(a == c != d and b == 1 and min(a, d) > 1 for a, b, c, d in shapes)
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_the_earlier_case_gets_a_repro_with_both(catalog, tmp_path):
     (tmp_path / "stale.py").write_text(STALE)
     source = stored_run(tmp_path / "cases", [(dynamic_program(catalog, (n,)).case, "aot_eager") for n in (3, 5)])
