@@ -79,7 +79,7 @@ def test_what_a_cure_leaves_has_a_repro_with_that_cure(hiding):
 
 @pytest.mark.slow
 def test_the_repro_of_a_bad_rejection_fails(hiding):
-    (finding,) = [finding for finding in hiding.new.values() if finding["verdict"] == "error"]
+    (finding,) = [finding for finding in hiding.new.values() if finding["op"] == "dist.all_gather_into_tensor"]
     failed = run_script(hiding.folder / finding["repro"])
     assert failed.returncode != 0
     assert "NameError" in failed.stderr
