@@ -29,9 +29,18 @@ STRIDED_GRADIENT = {"grad": "inputs", "grad_layout": "stepped"}
 MIXED = Call("nn.all_reduce", (2, 2), {"odd_layout": "transposed"})
 BESIDE_A_KNOWN_CALL = Case((Call("dist.broadcast", (3,), {"layout": "stepped"}), MIXED))
 TWO_KNOWN = one("dist.all_reduce", (3,), "bool", layout="stepped")
+
+
+def written_again_on_one_rank(first):
+    """Only rank 1 hands the first result to an all-reduce, which meets the known fault of stepped tensors."""
+    second = Call("dist.all_reduce", (2, 2), {"layout": "stepped", "source": "odd_previous"})
+    return Case((first, second), options={"grad": "weights", "odd_rank": 1})
+
+
 HIDING = {
     "the same cause in a call that was right": (Case((MIXED,)), "wrong", "new"),
     "beside a known call with the same cure": (BESIDE_A_KNOWN_CALL, "wrong", "new"),
+    "before a known call that one rank feeds": (written_again_on_one_rank(MIXED), "wrong", "new"),
     "a gradient of another operation": (one("nn.all_reduce", whole=STRIDED_GRADIENT), "wrong", "new"),
     "what the cure leaves": (one("nn.gather", whole=STRIDED_GRADIENT), "wrong", "new"),
     "beneath the cure": (one("dist.scatter", out_layout="stepped"), "wrong", "new"),
@@ -44,6 +53,11 @@ HIDING = {
     "control: a known fault": (one("dist.reduce", layout="stepped"), "wrong", "known"),
     "control: a known error": (one("funcol.permute_tensor"), "error", "known"),
     "control: two known faults in one call": (TWO_KNOWN, "wrong", "known"),
+    "control: a known call that one rank feeds": (
+        written_again_on_one_rank(Call("funcol.all_reduce", (2, 2))),
+        "wrong",
+        "known",
+    ),
     "control: every rank rejects": (one("dist.reduce_scatter_tensor", invalid="longer"), "pass", None),
     "control: only the group rejects": (
         one("dist.all_gather_into_tensor", group="last", invalid="longer"),

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -131,3 +132,48 @@ def test_large_blocks_share_one_allowance_of_memory():
     small, first, second = within_memory([(131, 1), (2, 150_003), (2, 150_003)], 3, 16)
     assert small == (131, 1)
     assert first == second == (2, 20_829)
+
+
+def spoiling(catalog, culprit):
+    """The catalog, but the oracle of one call gives other results."""
+
+    def spoilt(op):
+        def describe(site):
+            op.describe(site)
+            for result in site._results if site._draft.lineage.current == culprit else ():
+                for tensor in site._draft.tensors(result.name, result.ranks):
+                    tensor.data.copy_(tensor.data.clone() == 0)
+
+        return replace(op, describe=describe)
+
+    return {name: spoilt(op) for name, op in catalog.items()}
+
+
+def spoilt_values(program, other):
+    for right, wrong in zip(program.expected, other.expected, strict=True):
+        for name, wanted in right[0].items():
+            if torch.is_tensor(wanted.value) and mismatches(wrong[0][name].value, wanted.value).any():
+                yield name, wanted
+
+
+@pytest.mark.parametrize("grad", ["none", "weights"])
+@pytest.mark.parametrize("source", ["previous", "same", "odd_previous", "odd_same", "odd_alias"])
+def test_a_value_that_a_call_can_spoil_has_that_call_among_its_makers(catalog, source, grad):
+    checked = 0
+    for ops in product(["dist.all_reduce", "funcol.all_reduce"], repeat=3):
+        calls = Call(ops[0]), *(Call(op, options={"source": source}) for op in ops[1:])
+        case = Case(calls, options={"grad": grad, "odd_rank": 1})
+        program = render(case, catalog)
+        for culprit in range(len(calls)):
+            for name, wanted in spoilt_values(program, render(case, spoiling(catalog, culprit))):
+                assert culprit in wanted.makers, f"{name} after {ops}"
+                checked += 1
+    assert checked >= 8 * 3 * 2  # each call's own result, on both ranks
+
+
+@pytest.mark.parametrize(("second", "makers"), [("dist.all_reduce", (1, 0)), ("funcol.all_reduce", (0, 1))])
+def test_a_weighted_result_has_its_makers_on_each_rank(catalog, second, makers):
+    calls = Call("funcol.all_reduce"), Call(second, options={"source": "odd_previous"})
+    program = render(Case(calls, options={"grad": "weights", "odd_rank": 1}), catalog)
+    assert [rank[0]["z"].makers for rank in program.expected] == [(0,), makers]
+    assert program.expected[1][0]["weight.grad"].makers == makers

@@ -9,6 +9,7 @@ class Lineage:
     def __init__(self) -> None:
         self.current = 0  # the collective that new variables belong to
         self.owners: dict[str, int] = {}
+        self.origins: dict[str, str] = {}  # for a variable made after the last collective: the result that it is from
         self.feeders: list[set[int]] = []  # by collective: itself, and the earlier ones that its inputs depend on
         self._operands: list[Sequence[torch.Tensor]] = []
 
@@ -22,20 +23,15 @@ class Lineage:
         """The current collective uses an earlier variable, which any call since may have written to."""
         self.feeders[self.current].update(*self.feeders[self.owners[name] : self.current])
 
-    def derive_from(self, name: str, value: torch.Tensor, *, written: bool) -> None:
-        """The variables that follow are computed from this one's final value."""
-        self.current = self.makers(name, value, written=written, gradient=False)[0]
-
-    def makers(self, name: str, value: object, *, written: bool, gradient: bool) -> tuple[int, ...]:
-        """The collective that produced a variable's value, then the others that could have spoilt it."""
-        owner = self.owners[name]
-        if gradient:
-            users = [at for at, feeders in enumerate(self.feeders) if owner in feeders]
-        elif isinstance(value, torch.Tensor) and len(self.feeders) > 1:
+    def makers(self, name: str, value: object, written: Sequence[torch.Tensor], *, gradient: bool) -> tuple[int, ...]:
+        """The collective that produced a variable's value on one rank, then the others that could have spoilt it."""
+        producer = owner = self.owners[name]
+        users = []
+        if isinstance(value, torch.Tensor) and len(self.feeders) > 1:
             users = [at for at, operands in enumerate(self._operands) if shares_storage(value, operands)]
-        else:
-            users = []
-        producer = max([owner, *users]) if written else owner
+            producer = max([owner, *users]) if shares_storage(value, written) else owner
+        if gradient:
+            users += [at for at, feeders in enumerate(self.feeders) if producer in feeders]
         return producer, *sorted(self.feeders[owner].union(*(self.feeders[at] for at in users)) - {producer})
 
 

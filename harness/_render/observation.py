@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -97,10 +96,10 @@ def _apply_weights(draft: Draft) -> list[Variable]:
             continue
         if any(shares_storage(tensor, draft.inexact) for tensor in draft.tensors(name, ranks)):
             continue
-        value = draft.scopes[ranks[0]][name]
-        draft.lineage.derive_from(name, value, written=shares_storage(value, draft.written))
         weight = _like(draft, "weight", variable, CONTIGUOUS, leaf=True)
-        draft.returned[index] = Variable(draft.compute("z", f"{name} * {weight}", ranks, arithmetic=True), ranks)
+        scaled = draft.compute("z", f"{name} * {weight}", ranks, arithmetic=True)
+        draft.lineage.origins |= {weight: name, scaled: name}
+        draft.returned[index] = Variable(scaled, ranks)
         weighted.append(draft.returned[index])
     return weighted
 
@@ -150,10 +149,10 @@ def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> di
             value = torch.zeros_like(value) if value.grad is None else value.grad
         elif attribute:
             value = getattr(value, attribute)
-        makers = partial(draft.lineage.makers, variable.removesuffix("'s metadata"), gradient=role == "gradient")
         for key, leaf in leaves(name, value).items():
+            makers = _makers(draft, rank, variable.removesuffix("'s metadata"), leaf, role)
             if not isinstance(leaf, torch.Tensor):
-                expected[key] = Expected(leaf, role, makers=makers(leaf, written=False))
+                expected[key] = Expected(leaf, role, makers=makers)
                 continue
             if shares_storage(leaf, unspecified):
                 expected[key] = None
@@ -163,7 +162,11 @@ def _expected(draft: Draft, rank: int, shown: dict[str, tuple[str, Role]]) -> di
             if written and own == "input":
                 own = "result" if role == "input" else "storage"
             rounded = shares_storage(leaf, draft.inexact) or (role == "gradient" and draft.grad == "inputs")
-            expected[key] = Expected(
-                leaf.detach(), own, average if rounded else 0.0, signed=moves_only, makers=makers(leaf, written=written)
-            )
+            expected[key] = Expected(leaf.detach(), own, average if rounded else 0.0, signed=moves_only, makers=makers)
     return expected
+
+
+def _makers(draft: Draft, rank: int, name: str, value: object, role: Role) -> tuple[int, ...]:
+    if origin := draft.lineage.origins.get(name):  # ranks may differ in which calls they gave it to
+        name, value = origin, draft.scopes[rank].get(origin)
+    return draft.lineage.makers(name, value, draft.written, gradient=role == "gradient")
