@@ -6,32 +6,58 @@ BOOTSTRAP ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 CONFORM := $(BIN)/conform
+GOALS := $(or $(MAKECMDGOALS),conform)
+
+# Prints the activated environment's interpreter if it has the module $(1), and fails if not. The folder $(2) is passed over.
+active = for prefix in "$$VIRTUAL_ENV" "$$CONDA_PREFIX"; do \
+	test -n "$$prefix" && ! test "$$prefix" -ef '$(2)' && \
+	"$$prefix/bin/python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))' 2>/dev/null && \
+	echo "$$prefix/bin/python" && break; done
 
 # Prints the interpreter under test. With nothing chosen, conform takes the active environment's.
 ifneq ($(PYTHON),)
 UNDER_TEST = echo '$(PYTHON)'
 else ifneq ($(TORCH),)
 UNDER_TEST = $(CONFORM) env '$(TORCH)' --device $(DEVICE)
+else ifeq ($(DEVICE),cuda)
+# Activating .venv chooses no torch: set-up put the CPU build there.
+UNDER_TEST = $(call active,torch,.venv) || $(CONFORM) env --device cuda
 else ifneq ($(filter xla tpu,$(DEVICE)),)
-UNDER_TEST = if "$${VIRTUAL_ENV:-$$CONDA_PREFIX}/bin/pip" show -q torch-xla >/dev/null 2>&1; then :; \
-	else $(CONFORM) env --device $(DEVICE); fi
+UNDER_TEST = $(call active,torch_xla) || $(CONFORM) env --device $(DEVICE)
 else
 UNDER_TEST = true
 endif
 FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) $(ARGS)
 
-.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find soak docs
+.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find soak docs .gpu
 
 conform: $(READY)
 	@python=$$($(UNDER_TEST)) && $(CONFORM) run $${python:+--python "$$python"} $(FLAGS)
 
 setup: $(READY)
 
+# A night that dies here must not leave an older one as the latest.
 $(READY): pyproject.toml
+	@$(if $(filter nightly,$(GOALS)),rm -f reports/nightly/latest)
+	@$(BOOTSTRAP) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 14))' 2>/dev/null || { \
+	echo "Set-up needs Python 3.10 to 3.14, and $(BOOTSTRAP) is $$($(BOOTSTRAP) -V 2>&1 | grep '^Python' || echo missing);" \
+	"name another, as in: make BOOTSTRAP=python3.12" >&2; exit 2; }
 	@echo "Setting up .venv"
-	@$(BOOTSTRAP) -m venv .venv
-	@$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	@$(BOOTSTRAP) -m venv .venv || { \
+	echo "$(BOOTSTRAP) could not make .venv with pip in it; on Debian or Ubuntu, install python3-venv" >&2; exit 2; }
+	@$(BIN)/python -m harness._run.builds 2.13.0
+	@echo "Fetching conform's other dependencies and its tools (about 150 MB)"
+	@$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
 	@touch $@
+
+# Before anything is fetched. A torch of the user's own is left to say what it lacks: it may drive another maker's GPU.
+ifeq ($(DEVICE),cuda)
+$(READY): | $(if $(or $(filter upgrade,$(GOALS)),$(if $(PYTHON),,$(filter conform test test-slow,$(GOALS)))),.gpu)
+endif
+.gpu:
+	@{ $(if $(TORCH)$(filter upgrade,$(GOALS)),false,$(call active,torch,.venv)) || nvidia-smi -L; } >/dev/null 2>&1 || { \
+	echo "DEVICE=cuda needs an NVIDIA GPU, and nvidia-smi is missing or lists none; check the driver, or leave DEVICE out" >&2; \
+	exit 2; }
 
 test: $(READY)
 	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(BIN)/pytest -m 'not slow' $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from harness._errors import ConformError
-from harness._run.environments import RELEASES, check_release, interpreter_for
+from harness._run.environments import RELEASES, check_release, has_gpu, interpreter_for
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -23,6 +23,8 @@ def main(arguments: argparse.Namespace) -> int:
     good, bad = check_release(arguments.good), check_release(arguments.bad)
     if "nightly" in (good, bad) or Version(good) >= Version(bad):
         raise ConformError("--good must be a numbered release older than --bad; swap or correct them")
+    if stored.run.environment["device"] == "cuda" and not has_gpu():  # before a CUDA build is fetched
+        raise ConformError(f"{arguments.run} ran on CUDA, and this machine has no NVIDIA GPU; bisect on one that has")
     releases = [good, *(r for r in RELEASES if Version(good) < Version(r) < Version(bad)), bad]
     suspects = first_bad(releases, lambda release: _shows(stored, finding, release))
     if len(suspects) > 1:

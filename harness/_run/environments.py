@@ -2,16 +2,22 @@
 
 import os
 import re
+import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 from datetime import date
 from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from harness._cache import cache_root
 from harness._errors import ConformError
+from harness._run import builds
 
 RELEASES = (
     *("2.8.0", "2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1"),
@@ -19,7 +25,15 @@ RELEASES = (
 )
 DEFAULT_RELEASE = "2.13.0"
 XLA_RELEASE = "2.9.0"  # the newest that torch-xla supports
-_NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/"
+# The Pythons that there are wheels for, each up to and including that series of torch.
+_PYTHONS = {(2, 8): ">=3.10,<3.14", (2, 14): ">=3.10,<3.15", (2, 16): ">=3.11,<3.16"}
+_LATER_PYTHONS = ">=3.11"
+_XLA_PYTHONS = ">=3.10,<3.14"
+_EXTRAS = ("numpy", "setuptools")
+
+
+class Unavailable(ConformError):
+    """This machine is not meant to run it. Nothing is broken."""
 
 
 def check_release(release: str) -> str:
@@ -33,30 +47,23 @@ def check_release(release: str) -> str:
 def interpreter_for(release: str | None, device: str) -> str:
     xla = device in ("xla", "tpu")
     release = check_release(release or (XLA_RELEASE if xla else DEFAULT_RELEASE))
-    if not xla and metadata.version("torch").partition("+")[0] == release:
+    if xla and release == "nightly":
+        raise ConformError(f"torch-xla needs a numbered release of torch; use {XLA_RELEASE}")
+    if not xla and _own_torch_serves(release, device):
         return sys.executable
-    name, packages = f"torch-{release}", [f"torch=={release}"]
-    if xla:
-        # libtpu is large, and of no use without a chip.
-        tpu = has_tpu()
-        name = f"{'tpu' if tpu else 'xla'}-{release}"
-        packages.append(f"torch-xla{'[tpu]' if tpu else ''}=={release}")
-    elif release == "nightly":
-        flavour = os.environ.get("CONFORM_NIGHTLY_FLAVOUR", "cu130" if device == "cuda" else "cpu")
-        name = f"torch-nightly-{flavour}"
-        packages = ["--upgrade", "--prerelease=allow", f"--index={_NIGHTLY_INDEX}{flavour}", "torch"]
-    folder = cache_root() / "envs" / name
-    python, stamp = folder / "bin" / "python", folder / "complete"
-    wanted = " ".join([*packages, str(date.today()) if release == "nightly" else ""])
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f"{name}.lock")):
-        if not (python.exists() and stamp.exists() and stamp.read_text() == wanted):
-            print(f"Building {name} in {folder} (several GB, once)", file=sys.stderr)
-            _uv(name, "venv", "--allow-existing", "--python", sys.executable, str(folder))
-            # Without bytecode, and where Python may not write any, each process takes 10 s more to load torch.
-            _uv(name, "pip", "install", "--compile-bytecode", "--python", str(python), *packages, "numpy", "setuptools")
-            stamp.write_text(wanted)
-    return str(python)
+    try:
+        if release == "nightly":
+            return _nightly(os.environ.get("CONFORM_NIGHTLY_FLAVOUR", "cu130" if device == "cuda" else "cpu"))
+        return _numbered(release, device)
+    except OSError as error:
+        raise ConformError(
+            f"cannot build an environment in {cache_root()} ({error.strerror}); free some space or set CONFORM_CACHE"
+        ) from error
+
+
+def has_gpu() -> bool:
+    """A GPU whose driver is broken counts, so that its rows fail and are not passed over."""
+    return shutil.which("nvidia-smi") is not None
 
 
 def has_tpu() -> bool:
@@ -65,7 +72,102 @@ def has_tpu() -> bool:
     return "0x1ae0" in vendors and any((*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")))
 
 
-def _uv(name: str, *arguments: str) -> None:
-    done = subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], capture_output=True, text=True)
+def _own_torch_serves(release: str, device: str) -> bool:
+    torch = metadata.distribution("torch")
+    if torch.version.partition("+")[0] != release:
+        return False
+    if device != "cuda":
+        return True
+    # The version does not tell: on Arm, some CPU builds have no "+cpu".
+    about = Path(str(torch.locate_file("torch/version.py")))
+    build = runpy.run_path(str(about)) if about.exists() else {}
+    return bool(build.get("cuda") or build.get("hip"))
+
+
+def _numbered(release: str, device: str) -> str:
+    name, cpu_name, others = f"torch-{release}", f"torch-{release}-cpu", []
+    if device in ("xla", "tpu"):
+        tpu = has_tpu()  # libtpu is large, and of no use without a chip
+        name = cpu_name = f"{'tpu' if tpu else 'xla'}-{release}"
+        others = [f"torch-xla{'[tpu]' if tpu else ''}=={release}"]
+    stamp = " ".join([f"torch=={release}", *others, ""])  # as in the environments that users already have
+    with _lock(name):
+        for candidate in [name] if device == "cuda" else [cpu_name, name]:
+            if python := _complete(candidate, stamp):
+                return python
+        base = _base_python(release, xla=bool(others))
+        if device != "cuda":
+            pip = [sys.executable, "-m", "uv", "--quiet", "tool", "run", "--python", base, "pip"]
+            with tempfile.TemporaryDirectory() as folder:
+                if wheel := builds.fetch_cpu_wheel(pip, release, Path(folder)):
+                    return _build(cpu_name, base, stamp, [str(wheel), *others, *_EXTRAS])
+        builds.announce_default_build(release)
+        return _build(name, base, stamp, [f"torch=={release}", *others, *_EXTRAS])
+
+
+def _nightly(flavour: str) -> str:
+    if not (index := builds.torch_index()):
+        raise Unavailable(
+            f"nightly wheels are only on PyTorch's index, and an empty {builds.INDEX_VARIABLE} turns that off; "
+            "unset it or name a mirror"
+        )
+    name, stamp = f"torch-nightly-{flavour}", str(date.today())
+    with _lock(name):
+        if python := _complete(name, stamp):
+            return python
+        base = _base_python("nightly", xla=False)
+        size = builds.CPU_SIZE if flavour == "cpu" else builds.CUDA_SIZE
+        builds.say(f"Fetching today's {flavour} build of torch ({size})")
+        # In place of the usual index, whose newest release would otherwise pass for a nightly.
+        torch = ["--prerelease=allow", f"--default-index={index}/nightly/{flavour}", "torch"]
+        return _build(name, base, stamp, torch, list(_EXTRAS))
+
+
+def _base_python(release: str, *, xla: bool) -> str:
+    """Ours if the release has wheels for it, else one that uv finds on the machine or fetches."""
+    fitting = (want for last, want in _PYTHONS.items() if release != "nightly" and Version(release).release[:2] <= last)
+    wanted = _XLA_PYTHONS if xla else next(fitting, _LATER_PYTHONS)
+    ours = "{}.{}".format(*sys.version_info)
+    if ours in SpecifierSet(wanted):
+        return sys.executable
+    need = f"{'torch-xla' if xla else 'torch'} {release} needs Python {wanted}, and conform runs on {ours}"
+    builds.say(f"{need}. Looking for one; uv fetches it if there is none (about 30 MB)")
+    script = "import os, sys; print(os.path.realpath(sys.executable))"
+    done = _uv("run", "--no-project", "--python", wanted, "python", "-c", script)
     if done.returncode:
-        raise ConformError(f"could not build {name} ({done.stderr.strip()[:300]}); check the release and the network")
+        raise ConformError(f"{need}; none was found or could be fetched, so install one and put it on PATH")
+    return done.stdout.strip()
+
+
+def _folder(name: str) -> Path:
+    return cache_root() / "envs" / name
+
+
+def _lock(name: str) -> FileLock:
+    _folder(name).parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(_folder(f"{name}.lock"))
+
+
+def _complete(name: str, stamp: str) -> str | None:
+    python, stamped = _folder(name) / "bin" / "python", _folder(name) / "complete"
+    return str(python) if python.exists() and stamped.exists() and stamped.read_text() == stamp else None
+
+
+def _build(name: str, base: str, stamp: str, *installs: list[str]) -> str:
+    folder = _folder(name)
+    python = str(folder / "bin" / "python")
+    builds.say(f"Building {name} in {folder}")
+    (folder / "complete").unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)  # what is left may be of another Python or another build
+    # Without bytecode, and where Python may not write any, each process takes 10 s more to load torch.
+    install = ["pip", "install", "--compile-bytecode", "--python", python]
+    for step in (["venv", "--python", base, str(folder)], *([*install, *packages] for packages in installs)):
+        if (done := _uv(*step)).returncode:
+            cause = " ".join(done.stderr.split())[:300]
+            raise ConformError(f"could not build {name} ({cause}); check the release, the network and the disk")
+    (folder / "complete").write_text(stamp)
+    return python
+
+
+def _uv(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], capture_output=True, text=True)
