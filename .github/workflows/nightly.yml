@@ -44,9 +44,22 @@ jobs:
         with:
           pattern: rows-*
           path: reports/rows
-      - run: make report RUNS="reports/rows/*/*/" ARGS="--out reports/index"
-      - run: cat reports/index/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      # The matrix file says which rows are due, so one whose job left nothing is broken and fails this step.
+      - run: |
+          only='cpu-*,xla-*'
+          if [ "$CUDA" = true ]; then only="$only,cuda-*"; fi
+          if [ "$TPU" = true ]; then only="$only,tpu-*"; fi
+          make nightly ARGS="--collect reports/rows --only '$only' --out reports/index"
+        env:
+          CUDA: ${{ vars.CONFORM_CUDA == 'true' }}
+          TPU: ${{ vars.CONFORM_TPU == 'true' }}
+      - if: always()
+        run: |
+          cat reports/index/summary.md >> "$GITHUB_STEP_SUMMARY" ||
+            { echo "## Broken: tonight has no index. See this job's log." >> "$GITHUB_STEP_SUMMARY"; exit 1; }
+      - if: always()
+        uses: actions/upload-artifact@v4
         with:
           name: nightly
           path: reports
+          overwrite: true

@@ -1,8 +1,6 @@
 """`conform matrix`: every row of a TOML file that this machine can run, and one page over them."""
 
 import argparse
-import contextlib
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,11 +14,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from harness._cli.options import duration
 from harness._errors import ConformError
+from harness._report import nights
 from harness._report.index import Night, Row, write_diff, write_index
-from harness._run.environments import check_release, has_tpu, interpreter_for
+from harness._run.environments import Unavailable, check_release, has_gpu, has_tpu, interpreter_for
 from harness._settings import PROFILES, fresh_seed
 from harness._store import writer
-from harness._store.reader import StoredRun
 from harness._userfile import read_toml
 
 
@@ -61,6 +59,7 @@ class Matrix(BaseModel):
     format: Literal[1] = 1
     profile: Literal["quick", "nightly"] = "nightly"
     budget: Annotated[float, BeforeValidator(_seconds)] | None = None
+    keep: Annotated[int, Field(strict=True, gt=0)] | None = None
     row: list[_Rows] = Field(min_length=1)
 
 
@@ -88,7 +87,8 @@ def jobs(matrix: Matrix) -> Iterator[Job]:
 
 def main(arguments: argparse.Namespace) -> int:
     matrix = read_toml(Path(arguments.file), Matrix)
-    chosen = [job for job in jobs(matrix) if fnmatchcase(job.name, arguments.only or "*")]
+    globs = (arguments.only or "*").split(",")
+    chosen = [job for job in jobs(matrix) if any(fnmatchcase(job.name, glob) for glob in globs)]
     names = [job.name for job in chosen]
     if not chosen:
         raise ConformError(
@@ -97,45 +97,56 @@ def main(arguments: argparse.Namespace) -> int:
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConformError(f"{arguments.file} has the row {repeated} twice; remove one")
     root = Path(arguments.out).absolute()
-    earlier = sorted(path for path in root.glob("[0-9]*") if path.is_dir())
-    tonight = writer.create_folder(str(root / datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")))
-    history = []
-    for folder in earlier:
-        with contextlib.suppress(OSError, ValueError):  # a night that was cut short has no point
-            history.append(Night.model_validate_json((folder / "night.json").read_bytes()))
-    rows = [_run(job, arguments.budget or matrix.budget, tonight, earlier) for job in chosen]
-    night = write_index(tonight, rows, history)
-    writer.point(root / "latest", tonight)
-    print(f"\n{night.new} new and {night.known} known findings. Index: {tonight / 'index.html'}")
+    if arguments.collect:
+        rows = nights.collect(Path(arguments.collect), names)
+        folder = writer.create_folder(str(root))
+        night = write_index(folder, rows)
+    else:
+        folder = writer.create_folder(str(root / datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")))
+        with nights.lock(folder):
+            night = _run_night(chosen, arguments.budget or matrix.budget, matrix.keep, folder)
+    broken = ", ".join(row.name for row in night.rows if row.broken)
+    print(f"\n{night.new} new and {night.known} known findings. Index: {folder / 'index.html'}")
+    if broken:
+        print(f"conform: these rows broke: {broken}; the index says why", file=sys.stderr)
     return night.exit_code
+
+
+def _run_night(chosen: list[Job], budget: float | None, keep: int | None, tonight: Path) -> Night:
+    """The index is written before each row, so that it is true whenever the night is killed."""
+    earlier = [folder for folder in nights.folders(tonight.parent) if folder != tonight]
+    history = nights.trend(earlier)
+    rows = [Row(job.name, reason="the night did not get to it", broken=True) for job in chosen]
+    for at, job in enumerate(chosen):
+        rows[at] = Row(job.name, reason="it started and has not finished", broken=True)
+        write_index(tonight, rows, history, finished=False, prunable=bool(keep))
+        if at == 0:
+            writer.point(tonight.parent / "latest", tonight)
+            if keep:
+                nights.prune(earlier, keep - 1)
+        rows[at] = _run(job, budget, tonight, earlier)
+    return write_index(tonight, rows, history, prunable=bool(keep))
 
 
 def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path]) -> Row:
     print(f"\n== {job.name}", flush=True)
-    missing = {"cuda": not shutil.which("nvidia-smi"), "tpu": not has_tpu()}.get(job.device)
-    row = Row(job.name, reason=f"this machine has no {'NVIDIA GPU' if job.device == 'cuda' else 'TPU'}")
     try:
-        if not missing:
-            previous = _previous(job.name, earlier)
-            command = [sys.executable, "-m", "harness", "run", *job.flags, f"--out={tonight / job.name}"]
-            command += [f"--python={interpreter_for(job.torch, job.device)}"]
-            command += [f"--budget={budget}"] * bool(budget) + ([f"--carry={previous.folder}"] if previous else [])
-            errors = subprocess.run(command, stderr=subprocess.PIPE, text=True).stderr
-            if not (tonight / job.name / "run.json").exists():
-                raise ConformError(errors.strip().removeprefix("conform: "))
-            print(errors, end="", file=sys.stderr)
-            stored = StoredRun.open(tonight / job.name)
-            return Row(job.name, stored, diff=write_diff(previous, stored, stored.folder) if previous else None)
+        if job.device == "cuda" and not has_gpu():
+            raise Unavailable("this machine has no NVIDIA GPU")
+        if job.device == "tpu" and not has_tpu():
+            raise Unavailable("this machine has no TPU")
+        previous = nights.previous(job.name, earlier)
+        command = [sys.executable, "-m", "harness", "run", *job.flags, f"--out={tonight / job.name}"]
+        command += [f"--python={interpreter_for(job.torch, job.device)}"]
+        command += [f"--budget={budget}"] * bool(budget) + ([f"--carry={previous.folder}"] if previous else [])
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
+        if not (tonight / job.name / "run.json").exists():
+            raise ConformError(done.stderr.strip().removeprefix("conform: ") or f"it died with code {done.returncode}")
+        print(done.stderr, end="", file=sys.stderr)
+        stored = nights.open_run(tonight / job.name)
+        diff = write_diff(previous, stored, stored.folder) if previous else None
+        return Row(job.name, stored, broken=stored.run.status != "complete", diff=diff)
     except ConformError as error:
-        row = Row(job.name, reason=str(error), broken=True)
-    print(f"Not run: {row.reason}")
-    return row
-
-
-def _previous(name: str, earlier: list[Path]) -> StoredRun | None:
-    """The newest night on which this row finished, so that a broken night forgets no finding."""
-    for folder in reversed(earlier):
-        with contextlib.suppress(ConformError):
-            if (stored := StoredRun.open(folder / name)).run.status == "complete":
-                return stored
-    return None
+        broken = not isinstance(error, Unavailable)
+        print(f"{'Broken' if broken else 'Not run'}: {error}")
+        return Row(job.name, reason=str(error), broken=broken)

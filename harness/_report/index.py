@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,6 +18,15 @@ from harness._store.reader import StoredRun
 from harness._store.records import FORMAT, Finding
 
 
+class Since(BaseModel):
+    """What an index shows of a diff."""
+
+    sentence: str
+    regressed: list[str]
+    newly_seen: int
+    fixed: int
+
+
 @dataclass
 class Row:
     """A run, or why there is none. `broken` tells a failure from a lack of hardware."""
@@ -26,7 +35,26 @@ class Row:
     stored: StoredRun | None = None
     reason: str = ""
     broken: bool = False
-    diff: Diff | None = None
+    diff: InitVar[Diff | None] = None
+    since: Since | None = None
+
+    def __post_init__(self, diff: Diff | None) -> None:
+        if diff:
+            self.since = Since(
+                sentence=diff.sentence,
+                regressed=[change.title for change in diff.changes["regressed"]],
+                newly_seen=len(diff.changes["newly seen"]),
+                fixed=len(diff.changes["fixed"]),
+            )
+
+
+class RowRecord(BaseModel):
+    """A row in night.json. Its run, if it has one, is in the folder of that name."""
+
+    name: str
+    reason: str = ""
+    broken: bool = False
+    since: Since | None = None
 
 
 class Night(BaseModel):
@@ -37,6 +65,9 @@ class Night(BaseModel):
     new: int
     known: int
     exit_code: int
+    finished: bool = True
+    prunable: bool = False  # made by a matrix file with `keep`
+    rows: list[RowRecord] = []
 
 
 def link(target: Path, start: Path) -> str:
@@ -50,7 +81,9 @@ def write_diff(old: StoredRun, new: StoredRun, folder: Path) -> Diff:
     return diff
 
 
-def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()) -> Night:
+def write_index(
+    folder: Path, rows: Sequence[Row], history: Sequence[Night] = (), *, finished: bool = True, prunable: bool = False
+) -> Night:
     ran = [(row, row.stored) for row in rows if row.stored]
     found = {row.name: {finding.id: finding for finding in stored.findings()} for row, stored in ran}
     everything = [finding for findings in found.values() for finding in findings.values()]
@@ -58,24 +91,28 @@ def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()
     grid: dict[str, Finding] = {}
     for finding in sorted(everything, key=lambda f: (f.id not in new, VERDICTS.index(f.verdict), f.id)):
         grid.setdefault(finding.id, finding)
-    regressed = {change.title for row in rows if row.diff for change in row.diff.changes["regressed"]}
-    incomplete = not ran or any(row.broken for row in rows) or any(stored.run.exit_code != 0 for _, stored in ran)
+    regressed = {title for row in rows if row.since for title in row.since.regressed}
+    broken = sum(row.broken for row in rows)
+    not_run = sum(not (row.stored or row.broken) for row in rows)
+    incomplete = not ran or broken or any(stored.run.exit_code != 0 for _, stored in ran)
     night = Night(
         name=folder.name,
         new=len(new),
         known=len(known),
         exit_code=1 if new or regressed else 2 if incomplete else 0,
+        finished=finished,
+        prunable=prunable,
+        rows=[RowRecord(name=row.name, reason=row.reason, broken=row.broken, since=row.since) for row in rows],
     )
     sentence = (
-        f"{plural(len(new), 'new finding') if new else 'No new findings'} in {plural(len(ran), 'run')}"
+        ("" if finished else "This night was cut short or is still going. ")
+        + f"{plural(len(new), 'new finding') if new else 'No new findings'} in {plural(len(ran), 'run')}"
         + (f", {plural(len(regressed), 'regression')}" if regressed else "")
-        + (f"; {len(rows) - len(ran)} not run" if len(ran) < len(rows) else "")
+        + (f"; {broken} broken" if broken else "")
+        + (f"; {not_run} not run" if not_run else "")
         + ("; not all that was asked could run." if night.exit_code == 2 else ".")
     )
-    outcomes = {
-        r.name: verdict_sentence(r.stored.run, list(found[r.name].values())) if r.stored else f"Not run: {r.reason}"
-        for r in rows
-    }
+    outcomes = {row.name: _outcome(row, list(found.get(row.name, {}).values())) for row in rows}
     page = TEMPLATES.get_template("index.html").render(
         sentence=sentence,
         night=night,
@@ -84,9 +121,9 @@ def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()
         found=found,
         grid=grid,
         links={row.name: link(stored.folder, folder) for row, stored in ran},
-        trend=[*history[-29:], night] if history else [],
+        trend=[*history[-29:], night] if history and finished else [],
     )
-    lines = [(row.name, outcomes[row.name], row.diff.sentence if row.diff else "") for row in rows]
+    lines = [(row.name, outcomes[row.name], row.since.sentence if row.since else "") for row in rows]
     parts = [f"## {markdown(sentence)}", table(["run", "outcome", "since the previous night"], lines)]
     if new:
         parts.append(
@@ -99,3 +136,9 @@ def write_index(folder: Path, rows: Sequence[Row], history: Sequence[Night] = ()
     writer.write(folder / "summary.md", "\n\n".join(parts) + "\n")
     writer.write(folder / "night.json", night.model_dump_json(indent=2))
     return night
+
+
+def _outcome(row: Row, findings: Sequence[Finding]) -> str:
+    if row.stored is None:
+        return f"{'Broken' if row.broken else 'Not run'}: {row.reason}"
+    return ("Broken: " if row.broken else "") + verdict_sentence(row.stored.run, findings)
