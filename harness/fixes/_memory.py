@@ -1,5 +1,6 @@
 """Backends that treat a tensor as raw memory: its strides, its bools and its 0-d shape."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ def _install_gloo_strides(patcher: Patcher) -> None:
 
     patcher.gloo_methods([*_REDUCING_METHODS, *_MOVING_METHODS], call)
     for name in ("all_reduce_", "all_reduce_coalesced_"):
-        patcher.kernel(name, _through_dense_copies)
+        patcher.gloo_kernel(name, _through_dense_copies)
 
 
 def _install_broadcast_layouts(patcher: Patcher) -> None:
@@ -73,10 +74,11 @@ def _install_broadcast_layouts(patcher: Patcher) -> None:
 
 def _install_gloo_bool_sum(patcher: Patcher) -> None:
     def call_method(method: Function, group: Any, *arguments: Any) -> Any:
-        options = arguments[-1]
+        *tensors, options = arguments
         if tensors_in(arguments)[0].dtype == torch.bool and getattr(options, "reduceOp", None) == dist.ReduceOp.SUM:
+            options = _copy_of(options)  # the caller may use them again
             options.reduceOp = dist.ReduceOp.MAX
-        return method(group, *arguments)
+        return method(group, *tensors, options)
 
     def call_kernel(kernel: Function, tensors: Any, op: Any, *rest: Any, **keywords: Any) -> Any:
         bools = isinstance(op, str) and op == "sum" and all(t.dtype == torch.bool for t in tensors_in(tensors))
@@ -84,7 +86,15 @@ def _install_gloo_bool_sum(patcher: Patcher) -> None:
 
     patcher.gloo_methods(_REDUCING_METHODS, call_method)
     for name in [*_REDUCING_OPS, *(["reduce"] if hasattr(torch.ops._c10d_functional, "reduce") else [])]:
-        patcher.kernel(name, call_kernel if name != "reduce" else _with_root(call_kernel))
+        patcher.gloo_kernel(name, call_kernel if name != "reduce" else _with_root(call_kernel))
+
+
+def _copy_of(options: Any) -> Any:
+    """torch's option classes cannot be pickled, so `copy.copy` fails on them."""
+    copy = type(options)()
+    for name, _ in inspect.getmembers(type(options), lambda member: isinstance(member, property)):
+        setattr(copy, name, getattr(options, name))
+    return copy
 
 
 def _with_root(call: Function) -> Function:
@@ -101,7 +111,7 @@ def _install_scalar_gather(patcher: Patcher) -> None:
         return kernel(_map_tensors(torch.atleast_1d, tensors), *rest, **keywords)
 
     for name in ("all_gather_into_tensor", "all_gather_into_tensor_coalesced"):
-        patcher.kernel(name, call)
+        patcher.kernel(name, call, ("CPU", "CUDA"))
 
 
 def _install_gloo_complex(patcher: Patcher) -> None:
@@ -113,7 +123,7 @@ def _install_gloo_complex(patcher: Patcher) -> None:
         return torch.view_as_complex(kernel(torch.view_as_real(tensor), *rest, **keywords))
 
     for name in ("all_gather_into_tensor", "all_to_all_single", "all_reduce", "reduce_scatter_tensor"):
-        patcher.kernel(name, call)
+        patcher.gloo_kernel(name, call)
 
 
 GLOO_COMPLEX = Fix(
@@ -132,6 +142,4 @@ BROADCAST_LAYOUTS = Fix(
     _install_broadcast_layouts,
 )
 GLOO_BOOL_SUM = Fix("gloo_bool_sum", "a bool SUM on Gloo is a logical or", without_gloo, _install_gloo_bool_sum)
-SCALAR_GATHER = Fix(
-    "scalar_gather", "functional gathers take 0-d tensors on Gloo", without_gloo, _install_scalar_gather
-)
+SCALAR_GATHER = Fix("scalar_gather", "functional gathers take 0-d tensors", str, _install_scalar_gather)

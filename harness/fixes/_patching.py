@@ -73,7 +73,22 @@ class Patcher:
         if not present:
             raise UnexpectedTorch(f"ProcessGroup in torch {torch.__version__} has none of {', '.join(names)}")
         for name in present:
-            self.attribute(dist.ProcessGroup, name, wrap(name, getattr(dist.ProcessGroup, name)))
+            earlier = inspect.getattr_static(dist.ProcessGroup, name)
+            self.attribute(dist.ProcessGroup, name, _GlooMethod(earlier, wrap(name, getattr(dist.ProcessGroup, name))))
+
+    def gloo_kernel(self, name: str, call: Function) -> None:
+        """As `kernel`, for Gloo's calls alone. CUDA's kernels stay as they are unless the default group needs it."""
+
+        def on_gloo(kernel: Function, *arguments: Any, **keywords: Any) -> Any:
+            parameters = getattr(torch.ops._c10d_functional, name).default._schema.arguments
+            group = next(value for p, value in zip(parameters, arguments, strict=False) if p.name.startswith("group_n"))
+            if not isinstance(group, dist.ProcessGroup):
+                group = torch._C._distributed_c10d._resolve_process_group(group)
+            chosen = functools.partial(call, kernel) if runs_on_gloo(group, tensors_in(arguments)) else kernel
+            return chosen(*arguments, **keywords)
+
+        on_cuda = dist.is_initialized() and "cuda" in _gloo_devices(dist.group.WORLD) and torch.cuda.is_available()
+        self.kernel(name, on_gloo, ("CPU", "CUDA") if on_cuda else ("CPU",))
 
     def kernel(self, name: str, call: Function, devices: Sequence[str] = ("CPU",)) -> None:
         """Run `call(kernel, *arguments)` for a functional op. Graphs do not change, so nothing recompiles."""
@@ -90,6 +105,17 @@ class Patcher:
                 library.impl(name, functools.partial(_run_kernel, name, device), device)
                 self._undo += [library._destroy, functools.partial(_KERNELS.pop, (name, device))]
             self.item(_KERNELS, (name, device), functools.partial(call, _KERNELS[name, device]))
+
+
+class _GlooMethod:
+    """A method that only groups with Gloo get. NCCL's groups, and any others, get torch's own."""
+
+    def __init__(self, earlier: Any, wrapper: Any) -> None:
+        self._earlier, self._wrapper = earlier, wrapper
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __get__(self, group: Any, owner: type | None = None) -> Any:
+        return (self._wrapper if group is None or _gloo_devices(group) else self._earlier).__get__(group, owner)
 
 
 # The dispatcher takes one kernel for each op and device, so fixes that share one are chained here.
@@ -117,9 +143,11 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def runs_on_gloo(group: Any, tensors: Sequence[torch.Tensor]) -> bool:
-    if not tensors or tensors[0].device.type not in [device.type for device in group._device_types]:
-        return False
-    return bool(group._get_backend(tensors[0].device).name() == "gloo")
+    return bool(tensors) and tensors[0].device.type in _gloo_devices(group)
+
+
+def _gloo_devices(group: Any) -> list[str]:
+    return [device.type for device in group._device_types if group._get_backend(device).name() == "gloo"]
 
 
 def without_gloo() -> str:
