@@ -1,11 +1,17 @@
+"""Installs as the README says: the CPU build of torch first, then this package with its dependencies."""
+
+import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
 from conftest import ROOT, Finished
+from harness._run.builds import fetch_cpu_wheel
+from harness._run.environments import DEFAULT_RELEASE
+
+pytestmark = pytest.mark.slow
 
 
 def succeed(*command, **options):
@@ -27,21 +33,39 @@ def git_url(folder):
     return f"git+file://{folder / 'repo'}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_runs_from_a_folder_with_its_own_pytest_setup(source, tmp_path):
+@pytest.fixture(scope="module")
+def cpu_torch(tmp_path_factory):
+    found = fetch_cpu_wheel([sys.executable, "-m", "pip"], DEFAULT_RELEASE, tmp_path_factory.mktemp("torch"))
+    if found is None:
+        pytest.skip("needs the CPU build of torch, from pip's sources or CONFORM_TORCH_INDEX")
+    yield found
+    found.unlink()
+
+
+@pytest.fixture
+def fresh(tmp_path):
     succeed(sys.executable, "-m", "venv", tmp_path / "env")
-    succeed(tmp_path / "env/bin/pip", "install", "--no-deps", source(tmp_path))
-    # Borrow the dependencies, but not the editable install: nested .pth files are not read.
-    (next((tmp_path / "env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    yield tmp_path / "env"
+    shutil.rmtree(tmp_path / "env")  # a gigabyte, which pytest would keep
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_install_runs_from_a_folder_with_its_own_pytest_setup(source, cpu_torch, fresh, tmp_path):
+    # Nothing of the checkout may be in reach. The run compiles the few modules that it loads.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX"))}
+    for requirement in (cpu_torch, source(tmp_path)):
+        succeed(fresh / "bin/pip", "install", "--no-compile", requirement, env=env)
     project = tmp_path / "project"
     (project / "cases").mkdir(parents=True)
     for name in ("conftest.py", "cases/theirs.py"):
         (project / name).write_text("raise SystemExit('not ours')")
     (project / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
     flags = ["-k", "dist.all_gather_into_tensor", "--modes", "eager", "--world-sizes", "2"]
-    succeed(tmp_path / "env/bin/conform", "run", *flags, cwd=project)
-    assert (
-        "dist.all_gather_into_tensor-eager-error-form_stack" in Finished(0, "", "", project / "reports/latest").findings
-    )
-    assert "pytest11" not in next((tmp_path / "env").rglob("collective_conform*/entry_points.txt")).read_text()
+    succeed(fresh / "bin/conform", "run", *flags, cwd=project, env=env)
+    done = Finished(0, "", "", project / "reports/latest")
+    assert "dist.all_gather_into_tensor-eager-error-form_stack" in done.findings
+    assert done.run["environment"]["torch"] == f"{DEFAULT_RELEASE}+cpu"
+    assert done.run["environment"]["python"].startswith(str(fresh / "bin/python"))
+    (about,) = fresh.glob("lib/*/site-packages/collective_conform*")
+    assert "pytest11" not in (about / "entry_points.txt").read_text()
+    assert not list(about.parent.glob("nvidia*"))
