@@ -13,7 +13,7 @@ def in_place(call: Site) -> None:
     shapes = [call.shape] * call.size
     if call.shape and call.size > 1 and call.choose("sizes", ["even", "uneven"], 0.12) == "uneven":
         shapes = [(call.shape[0] + rank, *call.shape[1:]) for rank in range(call.size)]
-        call.may_refuse("uneven list gathers", r"variable size all_gather|invalid tensor size at index")
+        call.may_refuse("uneven list gathers", r"variable size all_gather|invalid tensor size at index", untraced=True)
     x = call.input(shapes)
     call.run(call.outputs(x.ranks, checks=["dtype", "extra_dim"] if len(set(shapes)) == 1 else []), x)
 

@@ -7,6 +7,7 @@ Verdict = Literal["wrong", "accepted", "crash", "hang", "error", "graph-break", 
 VERDICTS: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
 
 EAGER = "eager"
+CUDA_GRAPHS = "inductor_cudagraphs"
 
 # Mode -> the arguments of torch.compile, cheapest first.
 COMPILED: dict[str, dict[str, Any]] = {
@@ -16,7 +17,7 @@ COMPILED: dict[str, dict[str, Any]] = {
     "openxla": {"backend": "openxla"},
     "inductor": {"backend": "inductor"},
     "inductor_reorder": {"backend": "inductor", "options": {"reorder_for_compute_comm_overlap": True}},
-    "inductor_cudagraphs": {"backend": "inductor", "mode": "reduce-overhead"},
+    CUDA_GRAPHS: {"backend": "inductor", "mode": "reduce-overhead"},
 }
 MODES = (EAGER, *COMPILED)
 # From this release the list of reordering passes is empty by default, and torch's config recommends these.
@@ -46,4 +47,4 @@ def compile_arguments(mode: str, dynamic: str, fullgraph: bool, torch: str) -> d
 
 def runs_needed(mode: str) -> int:
     """CUDA graphs warm up on the first run, record on the second and replay from the third."""
-    return 3 if mode == "inductor_cudagraphs" else 1
+    return 3 if mode == CUDA_GRAPHS else 1

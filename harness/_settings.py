@@ -10,12 +10,14 @@ class Profile:
     world_sizes: tuple[int, ...]
     seed: int | None  # None draws a fresh one
     budget: float | None  # None runs a fixed number of cases, and so always the same ones
+    limit: float | None = None  # seconds; a run of fixed cases that needs longer leaves some out, and says so
 
 
 PROFILES = {
-    "quick": Profile((2, 3), seed=0, budget=None),
+    "quick": Profile((2, 3), seed=0, budget=None, limit=1200),
     "nightly": Profile(tuple(range(1, 9)), seed=None, budget=3600),
 }
+DOCTOR_LIMIT = 420
 
 
 def fresh_seed() -> int:
@@ -51,6 +53,7 @@ class Options:
     listen: str | None = None
     files: list[str] = field(default_factory=list)  # of `check`
     only: str | None = None  # of `replay`
+    doctor: bool = False  # `doctor --deep`
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Plan:
     seed: int
     timeout: float
     budget: float | None
+    limit: float | None
     jobs: int
     cases: str
     known: str | None

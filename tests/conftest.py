@@ -49,9 +49,10 @@ def command(*arguments):
     return [sys.executable, "-m", "harness", *map(str, arguments)]
 
 
-def conform(*arguments, out=None, env=None, cwd=ROOT):
+def conform(*arguments, out=None, env=None, cwd=ROOT, timeout=900):
     full = command(*arguments, *(["--out", out] if out else []))
-    done = subprocess.run(full, capture_output=True, text=True, env={**os.environ, **(env or {})}, cwd=cwd, timeout=900)
+    env = {**os.environ, **(env or {})}
+    done = subprocess.run(full, capture_output=True, text=True, env=env, cwd=cwd, timeout=timeout)
     return Finished(done.returncode, done.stdout, done.stderr, out)
 
 

@@ -58,6 +58,9 @@ for function in (
 ):
     with raises(ValueError, r"shape \(3,\) and world size 2.*\(6,\).*\(2, 3\).*has shape \(3, 2\)"):
         function(torch.zeros(3, 2), torch.ones(3))
+options, flags = dist.AllreduceOptions(), torch.ones(2, dtype=torch.bool)
+dist.group.WORLD.allreduce([flags], options).wait()
+assert (flags.view(torch.uint8).tolist(), options.reduceOp == dist.ReduceOp.SUM) == ([1, 1], True)
 collective_fixes.revert()
 with raises(RuntimeError, "expand"):
     check(compiled(gather), (2,), torch.stack)

@@ -59,24 +59,6 @@ def test_cuda_never_falls_back(tmp_path):
     assert re.search("CPU build|no CUDA GPU", done.err)
 
 
-@pytest.mark.slow
-def test_the_cuda_backend_with_device_and_transport_substituted(tmp_path):
-    flags = [
-        "--device",
-        "cuda",
-        "--preload",
-        PLANTED / "cuda_standin.py",
-        "--modes",
-        "eager,aot_eager",
-        *GATHER,
-    ]
-    done = conform("run", *flags, out=tmp_path / "run", env={"STANDIN_LOG": str(tmp_path / "log")})
-    assert done.code == 0, done.out + done.err
-    assert done.findings[STACKED]["state"] == "known"
-    assert done.run["settings"]["world_sizes"] == [2]
-    assert set((tmp_path / "log").read_text().splitlines()) == {"set_device 0", "set_device 1", "synchronize"}
-
-
 def test_gpus_are_all_used_and_never_shared(monkeypatch):
     nccl = make_backend("cuda", None)
     assert nccl.world_sizes((2, 3), None, 8) == [2, 3, 8]

@@ -46,6 +46,20 @@ def test_unexpected_internals_are_refused_whole(monkeypatch):
         fixes.apply("stacked")
 
 
+def test_gloos_fixes_leave_other_groups_their_own_methods():
+    group = torch.distributed.ProcessGroup(0, 1)
+    own = group.allreduce.__func__
+    with fixes.applied():
+        assert group.allreduce.__func__ is own
+
+
+def test_the_scalar_gather_is_there_for_cuda_and_gloos_kernels_are_not():
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    with fixes.applied():
+        assert has("_c10d_functional::all_gather_into_tensor_coalesced", "CUDA")
+        assert [has("_c10d_functional::all_reduce", key) for key in ("CPU", "CUDA")] == [True, False]
+
+
 def test_a_python_group_keeps_the_error_of_a_method_that_it_lacks():
     class Group(torch.distributed.ProcessGroup):
         pass

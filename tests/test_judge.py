@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from harness._case import Call, Case
-from harness._judge.verdict import judge
+from harness._judge.verdict import as_reported, judge
 from harness._render.builder import render
 from harness._render.program import Refusal
 from harness._run.outcome import Outcome
@@ -31,6 +31,14 @@ def test_a_mismatch_names_rank_tensor_index_and_values(program):
 @pytest.mark.parametrize("change", [torch.Tensor.double, torch.Tensor.flatten, lambda t: t.nextafter(t + 1)])
 def test_dtype_shape_and_the_last_bit_count(program, change):
     assert judge(program, outcome(program, change), [], needs_graph=False).verdict == "wrong"
+
+
+@pytest.mark.parametrize(("replays", "verdict"), [((1, 1), "pass"), ((1, 0), "unsupported")])
+def test_cuda_graphs_pass_only_if_every_rank_replayed_one(program, replays, verdict):
+    seen = outcome(program)
+    for rank, count in enumerate(replays):
+        seen.replies[rank]["replays"] = count
+    assert as_reported(program, "inductor_cudagraphs", judge(program, seen, [], needs_graph=True)).verdict == verdict
 
 
 def test_nothing_passes_by_default(program):

@@ -26,7 +26,7 @@ def test_each_entry_has_a_witness_and_a_remedy(entry, catalog):
     assert entry.covers_calls(program.traits)
     assert entry.fix in fixes.available() or entry.workaround
     assert entry.basis
-    assert entry.seen_on
+    assert entry.seen_on or entry.unconfirmed
 
 
 def test_the_findings_page_is_current():
@@ -49,6 +49,8 @@ def test_a_pasted_entry_reads_back_as_windows_saves_it(encoding, tmp_path):
         ("link =", 'absent_on = ["2.9.0"]\nlink =', "2.9.0 is in both"),
         ('"raw_memory"', '"raw"', "use one of raw_memory"),
         ("link =", "config = { cse = false }\nlink =", "name the option in full"),
+        ("link =", "unconfirmed = true\nlink =", "take out `unconfirmed`"),
+        ("link =", 'devices = ["gpu"]\nlink =', "key devices"),
         ("link =", 'torch = "2.9"\nlink =', "key torch"),
         ("options = { layout", "option = { layout", "key witness.calls.option"),
     ],

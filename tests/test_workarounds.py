@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from conftest import ROOT, UNDER_TEST, XLA_PYTHON, conform, stored_run
+from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, conform, stored_run
 from harness._case import Call, Case
 from harness._run.probe import probe
 from harness._triage.known import load_known
@@ -42,6 +42,8 @@ EDITS = {
     "Use `nn.all_gather`": call(op="nn.all_gather", reduce=None),
     "Use groups whose ranks count up": lambda case: replace(call(group="first")(case), world_size=3),
     "Make the tensor contiguous before": call(layout=None),
+    "Make each tensor contiguous": call(layout=None, odd_layout=None, out_layout=None),
+    "Pass `torch.view_as_real`": whole(dtype="float32"),
     "Make the gradient contiguous": whole(options={"grad": "inputs"}),
     "Ignore the return value": call(check_return=None),
     "Give the tensor the shape (1,)": call(shape=(1,)),
@@ -73,19 +75,21 @@ def test_every_workaround_is_listed_here():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("xla", marks=pytest.mark.xla)])
+@pytest.mark.parametrize("backend", ["gloo", "nccl", pytest.param("xla", marks=pytest.mark.xla)])
 def test_workarounds_pass(backend, tmp_path):
     if backend == "xla" and not XLA_PYTHON:
         pytest.skip("needs torch-xla; `make test-slow` sets it up")
     modes = ["eager", "openxla"] if backend == "xla" else ["eager", "aot_eager", "inductor"]
     release = "2.9.0" if backend == "xla" else probe(UNDER_TEST, "cpu", None, None)["torch"]
-    ours = [e for e in ENTRIES if (e.backends == ["xla"]) == (backend == "xla") and e.covers_release(release)]
+    ours = [e for e in ENTRIES if (e.backends or ["gloo"])[0] == backend and e.covers_release(release)]
     cases = [(edit_for(e)(e.witness), mode) for e in ours if edit_for(e) for mode in filter(e.covers_mode, modes)]
     settings = [entry.workaround.split("`")[1] for entry in ENTRIES if edit_for(entry) is unchanged]
     (tmp_path / "settings.py").write_text("\n".join(["import torch._functorch.config", *settings]))
     flags = ["--device=xla", "--python", XLA_PYTHON, "--fix"] if backend == "xla" else ["--python", UNDER_TEST]
-    flags += ["--strict", "--preload", tmp_path / "settings.py", "--cases-from", stored_run(tmp_path / "cases", cases)]
-    done = conform("run", *flags, out=tmp_path / "run")
+    standin = ["--device=cuda", "--preload", PLANTED / "cuda_standin.py"]
+    flags += standin if backend == "nccl" else ["--preload", tmp_path / "settings.py"]
+    flags += ["--strict", "--cases-from", stored_run(tmp_path / "cases", cases)]
+    done = conform("run", *flags, out=tmp_path / "run", env={"STANDIN_LOG": str(tmp_path / "log")})
     assert done.code == 0, done.out + done.err
     assert len(done.results) == len({(case.id, mode) for case, mode in cases})
     assert {result["verdict"] for result in done.results} <= {"pass", "graph-break"}

@@ -1,6 +1,5 @@
 """What a backend must say, and the defaults for one with a process for each rank."""
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -35,8 +34,8 @@ class Capability:
     always: bool = False
 
 
-def warm_compiler(backend: str) -> None:
-    """Forked workers inherit a compiler that has paid its start-up costs.
+def warm_compiler(backend: str, device: Any = "cpu") -> str:
+    """Pay the compiler's start-up costs outside any case. Gives the error, if it cannot compile at all.
 
     No gradient is involved: autograd's threads do not survive a fork.
     """
@@ -48,10 +47,14 @@ def warm_compiler(backend: str) -> None:
     def increment(x: torch.Tensor) -> torch.Tensor:
         return x + 1
 
-    with contextlib.suppress(Exception):  # a case will meet the same error, and report it
+    try:
         # The first call that Dynamo inlines makes it import much of torch.distributed.tensor.
-        torch.compile(lambda x: increment(x), backend=backend, dynamic=True)(torch.ones(2))
-    torch.compiler.reset()
+        torch.compile(lambda x: increment(x), backend=backend, dynamic=True)(torch.ones(2, device=device))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        torch.compiler.reset()
+    return ""
 
 
 class Backend:
@@ -66,6 +69,9 @@ class Backend:
     slowness = 1.0  # scales deadlines
     pace = 1.0  # scales the number of cases in a run without a budget
     can_regroup = True
+    costly_groups = False  # then a group is kept after an error if it still works, and refusals are drawn seldom
+    has_flight_recorder = False
+    warm_up_error = ""  # why Inductor cannot compile in this process
     reuses_graphs = True  # other data and sizes through a compiled graph are cheap
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
@@ -135,6 +141,24 @@ class Backend:
         )
         return device
 
+    def warm_device(self, device: Any, modes: Sequence[str]) -> None:
+        """The warm-up that a fork would not survive. Each worker does it, under the deadline for joining."""
+
+    def group_works(self, device: Any, number: int) -> bool:
+        """Whether collectives still run, and meet their peers. All ranks call it with one new `number`."""
+        import torch
+        import torch.distributed as dist
+
+        if dist.distributed_c10d._world.pg_coalesce_state:  # an error left a coalescing manager open
+            return False
+        size = dist.get_world_size()
+        # A long tensor takes other protocols and more channels than a short one.
+        sums = [torch.full((length,), number + dist.get_rank(), device=device) for length in (1, 1 << 17)]
+        for tensor in sums:
+            dist.all_reduce(tensor)
+        self.synchronize()
+        return all(bool((tensor == size * number + sum(range(size))).all()) for tensor in sums)
+
     def once(self, work: Callable[[], object]) -> None:
         """Change what all ranks in this process share. Each of them calls this."""
         work()
@@ -142,9 +166,8 @@ class Backend:
     def launch(self, work: Callable[[], T]) -> T:
         return work()
 
+    def materialize(self) -> None:
+        """Compute a program's arguments, where they would else become part of its graph."""
+
     def synchronize(self) -> None:
         pass
-
-    def diagnostics(self) -> str:
-        """What the transport knows about a rank that is stuck. Called from a side thread."""
-        return ""

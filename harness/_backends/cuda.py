@@ -1,35 +1,15 @@
 """CUDA tensors: NCCL with one rank for each GPU, or another transport with ranks sharing GPUs."""
 
 import os
-import pickle
-import pprint
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from harness._backends.base import C10D, COMMON_DTYPES, Backend, Capability, Unusable
-from harness._backends.gloo import ANY_BACKEND, GLOO, VENDOR
+from harness._backends.base import C10D, COMMON_DTYPES, Backend, Capability, Unusable, warm_compiler
+from harness._backends.gloo import GLOO, VENDOR
+from harness._backends.nccl import NCCL
+from harness._modes import EAGER, uses_inductor
 
-_UTILS = C10D + "NCCLUtils.cpp"
-_GROUP = C10D + "ProcessGroupNCCL.cpp"
-
-NCCL = (
-    *(capability for capability in ANY_BACKEND if capability.pattern),
-    Capability(("dtype=int16",), "NCCL has no int16", r"Unconvertible NCCL type|not supported for NCCL", _UTILS),
-    Capability(("kind=float8",), "float8 depends on the build and the GPU", r"(?i)float8|fp8", _UTILS),
-    Capability(
-        ("reduce=band|reduce=bor|reduce=bxor",),
-        "NCCL has no bitwise ops",
-        r"Cannot use ReduceOp.B\w+ with NCCL",
-        _GROUP,
-    ),
-    Capability(("reduce=premul_sum",), "PREMUL_SUM takes only some floats", r"PreMulSum Data type must be", _GROUP),
-    Capability(
-        ("op=dist.all_gather_coalesced",),
-        "NCCL has no list form of it",
-        r"does not support allgather_coalesced",
-        _GROUP,
-    ),
-)
 GLOO_ON_CUDA = (
     *GLOO,
     Capability(
@@ -47,10 +27,12 @@ class Cuda(Backend):
     default_transport = "nccl"
     nightly_modes: tuple[str, ...] = ("inductor_reorder", "inductor_cudagraphs")
     slowness = 4.0  # a group's first call sets up its communicator
+    costly_groups = True  # a communicator takes seconds, and so does a new worker's start on its GPU
 
     def __init__(self, transport: str | None) -> None:
         super().__init__(transport)
         self._exclusive = self.transport != "gloo"
+        self.has_flight_recorder = self.transport == "nccl"
         if self.transport == "nccl":
             self.dtypes = (*COMMON_DTYPES, "int16", "float8_e4m3fn", "float8_e5m2")
         else:
@@ -95,8 +77,7 @@ class Cuda(Backend):
 
         if not torch.backends.cuda.is_built():
             raise Unusable(f"torch {torch.__version__} is a CPU build; choose a CUDA build with PYTHON or TORCH")
-        if not torch.cuda.is_available():
-            raise Unusable("torch sees no CUDA GPU; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
+        self._try_gpus()
         facts = {
             "devices": torch.cuda.device_count(),
             "gpu": torch.cuda.get_device_name(0),
@@ -108,6 +89,27 @@ class Cuda(Backend):
             facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
         return facts
 
+    def _try_gpus(self) -> None:
+        """torch names a driver that is too old, or a GPU that the build has no code for, only in a warning."""
+        import torch
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            problem = "" if torch.cuda.is_available() else "torch sees no CUDA GPU"
+            try:
+                for index in range(0 if problem else torch.cuda.device_count()):
+                    (torch.ones(1, device=torch.device(self.device_type, index)) + 1).item()
+            except RuntimeError as error:
+                problem = f"torch cannot compute on a GPU ({str(error).strip().splitlines()[0]})"
+        if problem and caught:
+            said = " ".join(" ".join(str(warning.message) for warning in caught).split())
+            raise Unusable(
+                f'{problem}, and warns "{said[:700]}"; this build needs a driver and a GPU for CUDA '
+                f"{torch.version.cuda}: update the driver, or choose a build that suits them with PYTHON"
+            )
+        if problem:
+            raise Unusable(f"{problem}; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
+
     def select_device(self) -> Any:
         import torch
 
@@ -116,25 +118,24 @@ class Cuda(Backend):
         return torch.device(self.device_type, index)
 
     def join(self, rank: int, world_size: int, store: Any) -> Any:
-        import torch
-        import torch.distributed as dist
-
         device = super().join(rank, world_size, store)
-        # Build the communicator now, under the deadline for joining and not under a case's.
-        dist.all_reduce(torch.zeros(1, device=device))
-        self.synchronize()
+        # This builds the communicator too, under the deadline for joining and not under a case's.
+        if not self.group_works(device, 1):
+            raise Unusable(f"the first all-reduce of a new {self.transport} group gave a wrong sum")
         return device
+
+    def warm_device(self, device: Any, modes: Sequence[str]) -> None:
+        import torch
+
+        # cuBLAS and autograd's device threads each start on first use.
+        weight = torch.ones(2, 2, device=device, requires_grad=True)
+        (weight @ weight).sum().backward()
+        if any(map(uses_inductor, modes)):
+            self.warm_up_error = warm_compiler("inductor", device)
+        elif list(modes) != [EAGER]:
+            warm_compiler("aot_eager", device)
 
     def synchronize(self) -> None:
         import torch
 
         torch.cuda.synchronize()
-
-    def diagnostics(self) -> str:
-        import torch
-
-        dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
-        if dump is None or self.transport != "nccl":
-            return ""
-        entries = pickle.loads(dump(includeStackTraces=False)).get("entries", [])
-        return "NCCL flight recorder, newest last:\n" + pprint.pformat(entries[-6:], compact=True, width=120)

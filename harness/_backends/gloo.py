@@ -7,7 +7,7 @@ from harness._modes import uses_inductor
 
 _SOURCE = C10D + "ProcessGroupGloo.cpp"
 _TABLE = "https://docs.pytorch.org/docs/stable/distributed.html#backends"
-_COMPLEX_PROMISED = "op=dist.all_*|op=dist.scatter"
+COMPLEX_PROMISED = "op=dist.all_*|op=dist.scatter"
 
 ANY_BACKEND = (
     Capability(("reduce=premul_sum",), "PREMUL_SUM exists only on NCCL", None, _TABLE),
@@ -18,11 +18,26 @@ ANY_BACKEND = (
         "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.ReduceOp",
     ),
 )
+# Gloo rejects these, but no documentation makes another backend do so. NCCL writes past the end of such an output.
+UNCHECKED_OUTPUTS = (
+    Capability(
+        ("op=dist.all_to_all_single", "invalid=dtype"),
+        "only Gloo checks the dtype of an all-to-all's output",
+        None,
+        C10D + "ProcessGroupNCCL.cpp",
+    ),
+    Capability(
+        ("op=dist.all_gather", "invalid=extra_dim"),
+        "only Gloo checks the sizes in a gather's list",
+        None,
+        C10D + "ProcessGroupNCCL.cpp",
+    ),
+)
 GLOO = (
     *ANY_BACKEND,
     Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE, always=True),
     Capability(
-        ("kind=complex", f"!{_COMPLEX_PROMISED}"),
+        ("kind=complex", f"!{COMPLEX_PROMISED}"),
         "Gloo takes complex tensors only where the function's documentation promises it",
         r"Invalid scalar type",
         _SOURCE,
@@ -41,6 +56,7 @@ GLOO = (
 # A vendor's backend has no table, so it is held to the documentation but may say what it lacks.
 VENDOR = (
     *ANY_BACKEND,
+    *UNCHECKED_OUTPUTS,
     Capability((), "the backend does not implement this", r"NotImplementedError|does not support", _TABLE),
 )
 
@@ -53,4 +69,7 @@ class Cpu(Backend):
         return GLOO if self.transport == "gloo" else VENDOR
 
     def warm(self, modes: Sequence[str]) -> None:
-        warm_compiler("inductor" if any(map(uses_inductor, modes)) else "aot_eager")
+        if any(map(uses_inductor, modes)):
+            self.warm_up_error = warm_compiler("inductor")
+        else:
+            warm_compiler("aot_eager")

@@ -14,7 +14,10 @@ T = TypeVar("T")
 _XLA = "https://github.com/pytorch/xla/blob/master/torch_xla/"
 _GROUP = _XLA + "distributed/xla_backend.py"
 _KERNELS = _XLA + "csrc/cross_replica_reduces.cpp"
+_X64_REPORT = "https://github.com/pytorch/xla/issues/1952"
+_NOT_REWRITTEN = r"rewriting computation to not contain X(64|128) element types"
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
+_NO_STORE = {"TORCH_DIST_INIT_BARRIER": "0", "XLA_USE_DUMMY_STORE": "1"}  # so the rendezvous opens no port
 
 XLA = (
     *ANY_BACKEND,
@@ -22,9 +25,9 @@ XLA = (
     Capability(("group=*",), "XLA's functional kernels ignore subgroups", None, _KERNELS),
     Capability(
         ("values=wide",),
-        "XLA flushes subnormals, and TPUs narrow 64-bit values",
+        "XLA flushes subnormals, and TPUs emulate 64-bit values",
         None,
-        _XLA + "csrc/dtype.cpp",
+        _X64_REPORT,
     ),
     Capability(("invalid=*",), "XLA promises no check of an output's dtype or size", None, _GROUP),
     Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
@@ -42,6 +45,15 @@ XLA = (
         _GROUP,
     ),
     Capability((), "XLA does not implement this", r"NotImplementedError|No backend type associated", _GROUP),
+)
+TPU = (
+    Capability(("dtype=int64",), "a TPU emulates int64, and not in every collective", _NOT_REWRITTEN, _X64_REPORT),
+    Capability(
+        ("kind=complex",),
+        "a TPU has no complex128, and emulates complex64, but not in every collective",
+        rf"{_NOT_REWRITTEN}|C128 is not supported on TPU",
+        "https://github.com/openxla/xla/issues/26995",
+    ),
 )
 _ONE_GRAPH = "XLA on CPU runs only programs that are one and the same graph on every replica"
 THREADS = tuple(
@@ -91,6 +103,7 @@ class _Xla(Backend):
             "torch_xla": metadata.version("torch_xla"),
         }
         if facts["devices"]:
+            _require_one_device_per_process(tpu)
             facts["backend_name"] = Tpu.name
             facts |= {"libtpu": metadata.version("libtpu")} if util.find_spec("libtpu") else {}
         return facts
@@ -100,14 +113,32 @@ class _Xla(Backend):
         import torch_xla
         import torch_xla.distributed.xla_backend
 
-        # The runtime decides rank and world size; the driver checks them.
+        # The runtime decides rank and world size. On a TPU the ranks come in another order than torchrun's.
         dist.init_process_group("xla", init_method="xla://")
         return torch_xla.device()
+
+    def materialize(self) -> None:
+        self.synchronize()
 
     def synchronize(self) -> None:
         import torch_xla
 
         self.launch(torch_xla.sync)
+
+
+def _require_one_device_per_process(tpu: Any) -> None:
+    """Only ever call this where there are chips: like the TPU runtime, it may ask the cloud's metadata server."""
+    try:
+        generation, hosts = tpu.version(), tpu.num_tpu_workers()
+    except Exception as error:
+        raise Unusable(
+            f"torch-xla cannot tell which TPU this is ({error}); outside Google Cloud's own VMs, set "
+            "TPU_SKIP_MDS_QUERY, TPU_ACCELERATOR_TYPE and the other variables that describe the slice"
+        ) from error
+    if generation not in (4, 5, 6):
+        raise Unusable(f"conform cannot drive a TPU v{generation}, having one rank for each chip; use v4, v5 or v6")
+    if hosts > 1:
+        raise Unusable(f"this TPU is a pod of {hosts} hosts, and conform drives one; use a single-host slice")
 
 
 class Tpu(_Xla):
@@ -119,7 +150,7 @@ class Tpu(_Xla):
         return "XLA on TPU"
 
     def capabilities(self) -> Sequence[Capability]:
-        return XLA
+        return (*XLA, *TPU)
 
     def inspect(self) -> dict[str, Any]:
         if util.find_spec("torch_xla") is None or not (facts := super().inspect())["devices"]:
@@ -135,7 +166,7 @@ class Tpu(_Xla):
         return 1
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
-        return {"PJRT_DEVICE": "TPU"}
+        return {"PJRT_DEVICE": "TPU", **_NO_STORE}
 
 
 class XlaOnCpu(_Xla):
@@ -161,9 +192,7 @@ class XlaOnCpu(_Xla):
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
         return {
             "PJRT_DEVICE": "CPU",
-            # The rendezvous then needs no store, and so opens no port.
-            "TORCH_DIST_INIT_BARRIER": "0",
-            "XLA_USE_DUMMY_STORE": "1",
+            **_NO_STORE,
             # Else a 0-d input of 0 or 1 becomes a constant, and its replica gets an executable of its own.
             "XLA_NO_SPECIAL_SCALARS": "1",
         }

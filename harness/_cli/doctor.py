@@ -2,21 +2,52 @@
 
 import argparse
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 from harness._backends import DEVICES, make_backend
 from harness._cache import cache_root
+from harness._cli.options import to_options
 from harness._errors import ConformError
-from harness._run.environments import XLA_RELEASE
-from harness._run.probe import active_interpreter, compiler_problem, find_interpreter, probe
+from harness._run.environments import DEFAULT_RELEASE, XLA_RELEASE, has_gpu, has_tpu, interpreter_for
+from harness._run.machine import compiler_problem
+from harness._run.probe import active_interpreter, find_interpreter, probe
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.deep:
+        from harness._cli.run import run
+
+        python = arguments.python or _interpreter(arguments.device or "cpu")
+        return run(replace(to_options(arguments), python=python, doctor=True))
+    if flag := next((name for name in ("backend", "preload", "out") if getattr(arguments, name)), None):
+        raise ConformError(f"--{flag} is for a deep examination; add --deep, or leave it out")
+    return _list(arguments)
+
+
+def _interpreter(device: str) -> str:
+    """As for `make conform`: the user's environment, else ours, else one that is built for the device."""
+    from torch.backends.cuda import is_built
+
+    python = active_interpreter()
+    if device == "cpu" or Path(python).parent != Path(sys.executable).parent:
+        return python
+    if device == "cuda":
+        return interpreter_for(None, device) if has_gpu() and not is_built() else python
+    return interpreter_for(None, device) if (device == "xla" or has_tpu()) and not find_spec("torch_xla") else python
+
+
+def _list(arguments: argparse.Namespace) -> int:
     python = find_interpreter(arguments.python or active_interpreter())
-    print(f"torch {probe(python, 'cpu', None, None)['torch']} at {python}")
+    torch = probe(python, "cpu", None, None)["torch"]
+    print(f"torch {torch} at {python}")
     built = sorted((cache_root() / "envs").glob("*/bin/python"))
     xla = [str(path) for path in built if path.parts[-3] in (f"xla-{XLA_RELEASE}", f"tpu-{XLA_RELEASE}")]
-    for device in DEVICES:
-        chosen = xla[0] if xla and device in ("xla", "tpu") and not arguments.python else python
+    cuda = [str(path) for path in built if path.parts[-3] == f"torch-{DEFAULT_RELEASE}" and "+cpu" in torch]
+    ours = {"xla": xla, "tpu": xla, "cuda": cuda}
+    for device in [arguments.device] if arguments.device else DEVICES:
+        chosen = python if arguments.python else next(iter(ours.get(device, [])), python)
         try:
             facts = probe(chosen, device, None, None)
         except ConformError as error:

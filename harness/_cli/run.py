@@ -24,7 +24,7 @@ def run(options: Options) -> int:
     from harness._session.items import ANCHOR, Workload
 
     workload, terminal = Workload(plan), Terminal()
-    target = ANCHOR if options.files or options.cases_from else Path(plan.cases)
+    target = ANCHOR if options.files or options.cases_from or options.doctor else Path(plan.cases)
     arguments = _pytest_arguments(plan, target, ANCHOR)
     # The caller's pytest settings and plugins must not change what runs.
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_XDIST_WORKER"):

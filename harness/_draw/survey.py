@@ -25,6 +25,20 @@ def survey(space: Space, seed: int, shared_with: Sequence[int] = ()) -> Iterator
             yield program
 
 
+def refusal_survey(space: Space) -> Iterator[Program]:
+    """The plain call in each dtype with each reduce op, and in each layout. All ranks are alike."""
+    call = Call(space.op, _EVERY_LAYOUT_DIFFERS)
+    for dtype in dict.fromkeys(space.dtypes):
+        case = Case((call,), space.world_size, dtype)
+        if plain := render_if_applicable(case, space.catalog):
+            yield plain
+            for name in ("reduce", *(("layout", "out_layout") if dtype == space.dtypes[0] else ())):
+                for value in plain.offered[0].get(name, ())[1:]:
+                    changed = case.with_call(0, replace(call, options={name: value}))
+                    if program := render_if_applicable(changed, space.catalog):
+                        yield program
+
+
 def _runs_elsewhere(case: Case, space: Space, sizes: Sequence[int]) -> bool:
     if not sizes:
         return False

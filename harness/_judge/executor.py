@@ -12,6 +12,7 @@ from harness._judge.lapses import Lapse, Lapses
 from harness._judge.verdict import Judgement, judge, judge_error
 from harness._modes import EAGER, compile_arguments, runs_needed
 from harness._render.program import Program, Refusal
+from harness._run.outcome import Outcome
 from harness._run.pool import Pool
 from harness._run.torchrun import Lost
 from harness._settings import Plan
@@ -39,12 +40,14 @@ class Executor:
         self._lapses = Lapses(plan.timeout, on_lapse)
 
     def refusals(self, program: Program) -> list[Refusal]:
-        table = [
+        return [*program.refusals, *self.tabled_refusals(*program.traits)]
+
+    def tabled_refusals(self, *calls: frozenset[str]) -> list[Refusal]:
+        return [
             Refusal(capability.reason, capability.pattern)
             for capability in self._backend.capabilities()
-            if capability.pattern and any(all_hold(capability.traits, traits) for traits in program.traits)
+            if capability.pattern and any(all_hold(capability.traits, traits) for traits in calls)
         ]
-        return [*program.refusals, *table]
 
     def cannot_run(self, program: Program) -> str:
         if program.world_size > self.pool.capacity:
@@ -53,17 +56,22 @@ class Executor:
 
     def has_function(self, name: str, world_size: int) -> bool:
         nothing = "program = None\ndef each_call(rank, device): return []"
-        request = self._request(Program(name, nothing, world_size, {}, [], requires=(name,)), EAGER, True, False)
         with contextlib.suppress(Lost):
-            replies = self.pool.run(request, world_size, self._timeout).replies
+            replies = self.run_once(Program(name, nothing, world_size, {}, [], requires=(name,)), self._timeout).replies
             return not any(reply["status"] == "missing" for reply in replies.values())
         return True  # its cases will tell
+
+    def run_once(self, program: Program, patience: float) -> Outcome:
+        """In eager, unjudged and whatever the backend's table says. Raises Lost."""
+        return self.pool.run(self._request(program, EAGER, True, False), program.world_size, patience)
 
     def trial(self, program: Program, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
         """With `reuse`, the function compiled for the last program serves again if its source is the same."""
         if reason := self.cannot_run(program):
             return Judgement("unsupported", reason, reason=reason, tried=False)
-        whole = not program.breaks_graph
+        # An eager rank would be left waiting while the others fail to trace.
+        strands = bool(program.eager_ranks) and not program.traceable and self._backend.costly_groups
+        whole = not (program.breaks_graph or strands)
         first = self._settled(program, mode, whole, rigour, reuse)
         error = first_error(first.outcome)
         if mode != EAGER and not (whole or program.traceable or program.must_reject) and first.verdict == "pass":
@@ -83,6 +91,10 @@ class Executor:
             # The tracer found a fault of its own, which eager's error would hide.
             return judge_error(error, self.refusals(program), first.outcome)
         return replace(second, partly_eager=True, broke_graph=True)
+
+    def trial_anyway(self, program: Program, mode: str) -> Judgement:
+        """Once, of a case that the backend's table leaves out."""
+        return self._settled(program, mode, False, "hasty", False)
 
     def repeat(self, program: Program, mode: str, tries: int, *, rigour: Rigour = "sure") -> Judgement:
         """The first fault in so many tries, or else the last judgement."""
@@ -129,7 +141,7 @@ class Executor:
                 reason = f"{self._backend.label} cannot run this program"
                 return Judgement("unsupported", reason, reason=reason, tried=False)
             if judgement.verdict == "wrong":
-                self.pool.regroup_soon()  # the ranks may no longer agree on which collective is next
+                self.pool.doubt_group()
             if _BUILD_FAILED.search(judgement.detail + judgement.message) and self.pool.abandon_compile_cache():
                 self._note(f"a C++ build failed during {program.id}, so it was tried again on an empty compile cache")
                 continue

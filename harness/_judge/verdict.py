@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from harness._judge.compare import Mismatch, compare
 from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
 from harness._judge.reference import is_result
-from harness._modes import Verdict
+from harness._modes import CUDA_GRAPHS, Verdict
 from harness._render.program import Program, Refusal, Role
 from harness._run.outcome import Outcome
 from harness._worker.wire import PEER_GONE, Raised, Reply
@@ -100,6 +100,17 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
     if needs_graph and not all_graphs_ran:
         return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
     return Judgement("pass", outcome=outcome)
+
+
+def as_reported(program: Program, mode: str, judgement: Judgement) -> Judgement:
+    """Right values are enough for a cure, but pass for CUDA graphs only if every compiled rank replayed one."""
+    if mode != CUDA_GRAPHS or judgement.verdict != "pass" or program.must_reject:
+        return judgement
+    exempt = program.eager_ranks | program.idle_ranks
+    if all(reply["replays"] for rank, reply in judgement.outcome.replies.items() if rank not in exempt):
+        return judgement
+    reason = "Inductor ran it without a CUDA graph, as it does when inputs are mutated"
+    return Judgement("unsupported", reason, reason=reason, tried=False, outcome=judgement.outcome)
 
 
 def judge_error(error: Raised, refusals: Sequence[Refusal], outcome: Outcome) -> Judgement:

@@ -101,8 +101,7 @@ class Site:
         if draft.grad == "inputs" and name != "sum":
             self.may_refuse("no backward for this reduce op", r"backward only supports|not supported|only .*sum")
         if name == "premul_sum":
-            self._traits.add("untraced")
-            self.may_refuse("Dynamo has no form of PREMUL_SUM", r"Unsupported all_reduce op|unhashable")
+            self.may_refuse("Dynamo has no form of PREMUL_SUM", r"Unsupported all_reduce op|unhashable", untraced=True)
             return f"dist._make_nccl_premul_sum({reductions.PREMUL_FACTOR})"
         return repr(name) if family == "funcol" else f"dist.ReduceOp.{name.upper()}"
 
@@ -217,8 +216,12 @@ class Site:
         self._draft.must_reject = what
         self._draft.rejecting.update(self.members)
 
-    def may_refuse(self, reason: str, pattern: str) -> None:
-        """The call may raise with a message that the regular expression finds. If it returns, it must be right."""
+    def may_refuse(self, reason: str, pattern: str, *, untraced: bool = False) -> None:
+        """The call may raise with a message that the regular expression finds. If it returns, it must be right.
+
+        With `untraced`, Dynamo refuses this form of it, so compiled code may fall back to eager.
+        """
+        self._traits |= {"untraced"} if untraced else set()
         self._draft.refusals.append(Refusal(reason, pattern))
 
     def requires(self, name: str) -> None:

@@ -15,6 +15,7 @@ class Outcome:
     logs: dict[int, str] = field(default_factory=dict)
     waited: float = 0.0
     suspended: bool = False  # a worker was found stopped by a signal
+    spoiled: bool = False  # it cost the workers their lives
 
     @property
     def hit_from_outside(self) -> bool:

@@ -14,6 +14,7 @@ from harness._backends.base import Backend
 from harness._errors import ConformError
 from harness._modes import EAGER
 from harness._run.exchange import ask
+from harness._run.machine import explain_warm_up
 from harness._run.outcome import Outcome
 from harness._run.torchrun import Lost, Torchrun
 from harness._settings import Plan
@@ -21,6 +22,7 @@ from harness._worker import wire
 
 _JOIN_SECONDS = 120
 _GROWTH_MEGABYTES = 350  # then a worker is replaced; more on devices, whose compilers load after the fork
+_CHECK_SECONDS = 1
 _STARTS = 4
 
 
@@ -45,8 +47,9 @@ class Pool:
         self._launch = partial(Torchrun, plan, backend, self.capacity, slot, say)
         self._torchrun: Torchrun | None = None
         self._workers: dict[int, Connection] = {}
+        self._ranks: dict[int, int] = {}  # in the group, by torchrun's rank
         self._grouped = False
-        self._generation = 0
+        self._generation = self._checks = 0
         self._first_megabytes = 0
         self._cache_salt = ""
         self._cache_in_doubt = True  # an earlier run may have been killed
@@ -75,16 +78,15 @@ class Pool:
             if outcome.deaths or outcome.stuck:
                 self._cache_in_doubt = True
                 self._stop_workers(outcome)
+                outcome.spoiled = True
                 return outcome
-            if any(
-                reply["status"] in ("raised", "setup", "oversized") or reply["unfinished_work"] for reply in replies
-            ):
-                self._grouped = False
+            unfinished = any(reply["unfinished_work"] for reply in replies)
+            if unfinished or any(reply["status"] in ("raised", "setup", "oversized") for reply in replies):
+                self.doubt_group()
+            outcome.spoiled = not self._workers or (unfinished and not self._grouped)
             megabytes = max(reply["megabytes"] for reply in replies)
             self._first_megabytes = self._first_megabytes or megabytes
-            if megabytes > self._first_megabytes + _GROWTH_MEGABYTES * self._backend.slowness or any(
-                r["unfinished_work"] for r in replies
-            ):
+            if outcome.spoiled or megabytes > self._first_megabytes + _GROWTH_MEGABYTES * self._backend.slowness:
                 self._stop_workers(outcome)
             return outcome
         except Lost:
@@ -99,8 +101,21 @@ class Pool:
         self._cache_salt, self._cache_in_doubt = secrets.token_hex(8), False
         return True
 
-    def regroup_soon(self) -> None:
-        self._grouped = False
+    def doubt_group(self) -> None:
+        """The ranks may no longer agree on which collective is next.
+
+        A costly group is kept if it still works. If not, the workers go too: a call that NCCL refuses half way
+        leaves their thread queueing every later collective, on a new group as well.
+        """
+        if not self._backend.costly_groups:
+            self._grouped = False
+        elif self._workers and not self.group_works():
+            self.refresh()
+
+    def group_works(self) -> bool:
+        self._checks += 1
+        answers = self._ask("check", 1 + self._checks, _CHECK_SECONDS * self._backend.slowness).replies
+        return len(answers) == self.world_size and all(answers.values())
 
     def refresh(self) -> None:
         """The next program gets fresh workers."""
@@ -113,7 +128,7 @@ class Pool:
         with contextlib.suppress(Lost):
             for rank in self._torchrun.supervisors:
                 self._torchrun.tell(rank, "log")
-            return {rank: self._torchrun.hear(rank, "log") for rank in sorted(self._torchrun.supervisors)}
+            return {self._rank_in(at): self._torchrun.hear(at, "log") for at in sorted(self._torchrun.supervisors)}
         return {}
 
     def prepare(self, world_size: int) -> None:
@@ -142,7 +157,7 @@ class Pool:
         torchrun.wait_until_ready()
         self._stop_workers(Outcome())
         self._generation += 1
-        self._first_megabytes = 0
+        self._first_megabytes, self._ranks = 0, {}
         parents = {torchrun.supervisors[rank]: rank for rank in range(self._backend.processes(world_size))}
         for rank in parents.values():
             torchrun.tell(rank, "spawn", {"generation": self._generation, "world_size": world_size})
@@ -172,9 +187,25 @@ class Pool:
             raise self._failed_start(outcome)
         self._grouped = True
         identities = [outcome.replies[rank] for rank in range(world_size)]
+        if fresh:
+            self._take_ranks([identity["rank"] for identity in identities])
+            identities.sort(key=lambda identity: identity["rank"])
         self._verify(identities)
+        if error := max(identity.pop("warm_up_error") for identity in identities):
+            if self.abandon_compile_cache():
+                raise _FailedStart(explain_warm_up(error))
+            raise ConformError(explain_warm_up(error))
         if fresh:
             self._on_join(identities)
+
+    def _take_ranks(self, ranks: list[int]) -> None:
+        """Go by the ranks that the group gave the processes. On a TPU they follow the chips, not torchrun."""
+        if sorted(ranks) == sorted(self._workers):
+            self._workers = {rank: self._workers[process] for process, rank in enumerate(ranks)}
+            self._ranks = dict(enumerate(ranks))
+
+    def _rank_in(self, process: int) -> int:
+        return self._ranks.get(process, process)
 
     def _verify(self, identities: list[dict[str, Any]]) -> None:
         environment = self._plan.environment
@@ -210,10 +241,10 @@ class Pool:
         """End every worker, adding exit codes and logs to `outcome`."""
         torchrun = self.start()
         threads = len(torchrun.supervisors) < self.capacity  # then one process holds every rank
-        for rank in torchrun.supervisors:
-            torchrun.tell(rank, "stop", 2.0 if rank in outcome.deaths else 0)
-        for rank in sorted(torchrun.supervisors):
-            code, log = torchrun.hear(rank, "stopped")
+        for process in torchrun.supervisors:
+            torchrun.tell(process, "stop", 2.0 if self._rank_in(process) in outcome.deaths else 0)
+        for process in sorted(torchrun.supervisors):
+            rank, (code, log) = self._rank_in(process), torchrun.hear(process, "stopped")
             outcome.suspended |= code == -signal.SIGSTOP
             if log or rank in outcome.logs:
                 outcome.logs[rank] = log + outcome.logs.get(rank, "")

@@ -94,10 +94,3 @@ def relevant_variables() -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if name.startswith(_RELEVANT) and not any(word in name.upper() for word in _SENSITIVE) and "://" not in value
     }
-
-
-def compiler_problem() -> str:
-    compiler = os.environ.get("CXX", "g++")
-    if shutil.which(compiler):
-        return ""
-    return f"Inductor needs a C++ compiler and {compiler} was not found; install g++, set CXX, or drop it from --modes"

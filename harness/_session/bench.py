@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +12,19 @@ from harness._backends import make_backend
 from harness._case import COMPILED_FOR, format_shapes
 from harness._catalog import Collective
 from harness._draw.selection import Features
+from harness._draw.strategy import Space
 from harness._judge.executor import Executor
 from harness._judge.lapses import Lapse
-from harness._judge.verdict import Judgement
+from harness._judge.verdict import Judgement, as_reported
 from harness._modes import EAGER
 from harness._render.builder import render_if_applicable
 from harness._render.program import Program
 from harness._run.pool import Pool
+from harness._session.refusals import Refusals, is_lopsided
 from harness._settings import Plan
 from harness._store import writer
 from harness._store.records import Finding, Note, Result
+from harness._traits import holds
 from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
 from harness._triage.failure import Diagnosis, Failure
@@ -45,6 +48,7 @@ class Bench:
         self.executor = Executor(self.pool, self.backend, plan, self.notice, self._lapsed)
         self.witnesses = Witnesses(plan, self.backend, self.executor, catalog)
         self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
+        self.refusals = Refusals(catalog, self.executor.tabled_refusals)
         self.spent: Counter[tuple[bool, str]] = Counter()  # ms of search, by whether Dynamo traces it and by mode
         self.compiled: dict[tuple[str, str], Features] = defaultdict(dict)  # traits chosen, by operation and mode
         self.new_findings: dict[str, str] = {}  # titles by id
@@ -53,6 +57,7 @@ class Bench:
         self.entries = entries
         self.clock = Clock(plan)
         self._described: set[str] = set()
+        self._spoiling: set[str] = set()  # findings whose errors have cost the workers
         self._sizes_joined: set[int] = set()
 
     @cached_property
@@ -76,11 +81,18 @@ class Bench:
             or not self.executor.has_function(op.function, self.pool.world_size or self.plan.world_sizes[0])
         }
 
+    def space(self, op: str, world_size: int, companions: Sequence[str] = ()) -> Space:
+        backend, companions = self.backend, [name for name in companions if name not in self.out_of_reach]
+        return Space(self.catalog, op, world_size, backend.dtypes, companions, lambda t: not backend.cannot_run({t}))
+
     def in_range(self, entry: Entry) -> bool:
-        return entry.covers_backend(self.plan.transport) and entry.covers_release(self.plan.environment["torch"])
+        return entry.covers_place(self.plan) and entry.covers_release(self.plan.environment["torch"])
 
     def expected_fault(self, program: Program, mode: str, verdicts: Sequence[str]) -> Entry | None:
         """A known fault of these verdicts that the program's traits predict."""
+        return next(self._predicted(program, mode, verdicts), None)
+
+    def _predicted(self, program: Program, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
         modes = {mode, EAGER} if program.partly_eager or program.breaks_graph or not program.traceable else {mode}
         # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
         for entry in (*self.triager.known, *(self.triager.learned if self.plan.budget else ())):
@@ -90,17 +102,16 @@ class Bench:
                 and entry.covers_calls(program.traits)
                 and self.triager.stands(entry)
             ):
-                return entry
-        return None
+                yield entry
 
     def check(
         self, program: Program, mode: str, *, tries: int = 1, always: bool = False, after: Program | None = None
     ) -> Judgement | None:
-        """Run, judge, triage and record. A known hang or crash is left to its witness, unless `always`.
+        """Run, judge, triage and record. A known fault that would cost the workers is left to its witness.
 
-        `after` is the program that has just run, whose compiled function this one is to share.
+        `always` runs it anyway. `after` is the program that has just run, whose compiled function this one shares.
         """
-        if not always and (entry := self.expected_fault(program, mode, ("hang", "crash"))):
+        if not always and (entry := self._left_to_witness(program, mode)):
             self._record(writer.SKIPPED, program, mode, Judgement(entry.verdicts[0]), 0.0, entry.id)
             return None
         started = time.monotonic()
@@ -115,6 +126,16 @@ class Bench:
             return judgement
         self.settle(program, mode, judgement, time.monotonic() - started)
         return judgement
+
+    def _left_to_witness(self, program: Program, mode: str) -> Entry | None:
+        if entry := self.expected_fault(program, mode, ("hang", "crash")):
+            return entry
+        if self.backend.costly_groups:
+            # In a subgroup, an error may depend on which member a rank is.
+            risky = is_lopsided(program) or any(holds("group=*", traits) for traits in program.traits)
+            errors = self._predicted(program, mode, ("error",))
+            return next((entry for entry in errors if risky or entry.id in self._spoiling), None)
+        return None
 
     def _standalone(self, program: Program, mode: str, seen: Judgement, after: Program) -> tuple[Program, Judgement]:
         """A case that fails without help from the one before it: the same one, or that with its first call."""
@@ -132,6 +153,9 @@ class Bench:
             if judgement.is_fault:
                 finding = self.triager.attribute(Failure(program, mode, judgement))
                 self.hit.add(finding)
+                self._spoiling |= {finding} if judgement.outcome.spoiled else set()
+            elif self.backend.costly_groups:
+                self.refusals.learn(program, judgement)
         finally:  # an interrupt while shrinking must not lose the verdict
             self.clock.triage_seconds += time.monotonic() - started
             self._record(writer.RESULTS, program, mode, judgement, seconds, finding)
@@ -155,6 +179,7 @@ class Bench:
         finding: str | None,
         reused: str = "",
     ) -> None:
+        judgement = as_reported(program, mode, judgement)
         result = Result(
             case=program.id,
             op=program.op,

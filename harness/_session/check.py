@@ -7,7 +7,7 @@ from pathlib import Path
 from harness._errors import TaskError
 from harness._judge.errors import raised
 from harness._judge.reference import why_incomparable, with_reference
-from harness._judge.verdict import Judgement, judge
+from harness._judge.verdict import Judgement, as_reported, judge
 from harness._modes import EAGER
 from harness._render import user_program
 from harness._render.program import Program
@@ -37,16 +37,23 @@ def check_file(path: Path, source: str, world_size: int, bench: Bench) -> None:
         ranks = tuple(rank for rank, error in raised(eager.outcome).items() if not PEER_GONE.search(error["message"]))
         program = replace(program, must_reject=f"a call that eager rejects ({eager.message})", rejecting=ranks)
     else:  # it hangs or crashes, which is a finding, but leaves nothing to compare with
-        bench.settle(program, EAGER, eager, 0.0)
-        return
+        return _record(bench, path, program, [(EAGER, eager, 0.0)])
     judged = []
     for mode in bench.plan.modes:
         started = time.monotonic()
-        judged.append((mode, bench.executor.trial(program, mode), time.monotonic() - started))
+        judgement = as_reported(program, mode, bench.executor.trial(program, mode))
+        judged.append((mode, judgement, time.monotonic() - started))
     if program.must_reject and all(judgement.verdict == "pass" for _, judgement, _ in judged):
         raise TaskError(f"{path} raises in every mode ({eager.message}); fix it, or give it an `expected`")
+    return _record(bench, path, program, judged)
+
+
+def _record(bench: Bench, path: Path, program: Program, judged: list[tuple[str, Judgement, float]]) -> None:
     for mode, judgement, seconds in judged:
         bench.settle(program, mode, judgement, seconds)
+    if unrun := {mode: judgement for mode, judgement, _ in judged if judgement.verdict == "unsupported"}:
+        cause = next(iter(unrun.values())).message
+        raise TaskError(f"{path} was not checked in {', '.join(unrun)} ({cause}); choose other --modes or a --device")
 
 
 def _with_best_reference(program: Program, stated: Outcome | None, eager: Judgement) -> Program:

@@ -1,6 +1,7 @@
 """Collection: each task is a pytest item, and running it is running the task."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,10 @@ import torch
 from harness._cache import prune_compile_caches
 from harness._catalog import load_catalog
 from harness._errors import ConformError, TaskError
+from harness._modes import EAGER
 from harness._session.bench import Bench
-from harness._session.search import search
-from harness._session.shares import TRACED_WEIGHT, Allowance, quick_counts
+from harness._session.search import learn_refusals, search
+from harness._session.shares import TRACED_WEIGHT, Allowance, quick_counts, size_weight
 from harness._session.tasks import Task, list_tasks
 from harness._session.terminal import Terminal
 from harness._settings import Plan
@@ -24,6 +26,8 @@ from harness._triage.known import load_known
 ANCHOR = Path(__file__).resolve().with_name("pytest.ini")
 _PRUNING_SECONDS = 300
 _REPORT_SECONDS = 2  # kept back from the budget
+_LEARNING_SHARE = 0.25  # of the budget or the limit, at most
+_RESERVE = 0.25  # of the limit, kept back evenly for the items still to come
 
 
 class Workload:
@@ -38,6 +42,8 @@ class Workload:
         self._searches: list[Task] = []
         self._companions: list[str] = []
         self._next_pruning = 0.0
+        self._refusals_learned = False
+        self._size_ends: dict[int, float] = {}
         self._mine: list[Task] = []  # the searches of this shard
 
     def attach(self, plan: Plan, terminal: Terminal) -> None:
@@ -82,9 +88,19 @@ class Workload:
             task.action(bench)
         else:
             bench.pool.prepare(task.world_size)  # before the clock for this item starts
+            self._learn_refusals(bench, task.world_size)
             search(bench, task.op, task.world_size, self._companions, self._allowance(task, bench))
         if new := [f"{name}: {bench.new_findings[name]}" for name in sorted(bench.hit) if name in bench.new_findings]:
             pytest.fail("\n".join(new), pytrace=False)
+
+    def _learn_refusals(self, bench: Bench, world_size: int) -> None:
+        plan = self.plan
+        if bench.backend.costly_groups and EAGER in plan.modes and not self._refusals_learned:
+            self._refusals_learned = True
+            ops = list(dict.fromkeys(task.op for task in self._searches))
+            size = next((size for size in plan.world_sizes if size > 1), world_size)  # a lone rank cannot send
+            learn_refusals(bench, ops, size, time.time() + _LEARNING_SHARE * (plan.budget or plan.limit or math.inf))
+            bench.pool.prepare(world_size)
 
     def _allowance(self, task: Task, bench: Bench) -> Allowance:
         plan = self.plan
@@ -95,17 +111,23 @@ class Workload:
         if plan.budget is None:
             searches = within_reach(self._searches)
             traced = [self.catalog[each.op].traced for each in searches]
-            return Allowance(quick_counts(plan.modes, traced, searches.index(task), bench.backend.pace))
+            to_come = 1 - (self._mine.index(task) + 1) / len(self._mine)
+            cutoff = plan.started + plan.limit * (1 - _RESERVE * to_come) if plan.limit else math.inf
+            return Allowance(quick_counts(plan.modes, traced, searches.index(task), bench.backend.pace), cutoff)
         # A share of what is left, so that time lost to shrinking is made up evenly.
-        weights = self._weights(within_reach(self._mine[self._mine.index(task) :]))
-        left = plan.started + plan.budget - _REPORT_SECONDS - time.time()
-        share = left * min(1.0, plan.jobs * weights[0] / sum(weights))
+        later = within_reach(self._mine[self._mine.index(task) :])
+        alike = [each for each in later if each.world_size == task.world_size]
+        now = time.time()
+        left = plan.started + plan.budget - _REPORT_SECONDS - now
+        # Each world size has an end of its own, so that what the small ones overspend does not starve the large.
+        end = self._size_ends.setdefault(task.world_size, now + left * self._weight(alike) / self._weight(later))
+        share = (end - now) * min(1.0, plan.jobs * self._weight([task]) / self._weight(alike))
         # Later items will need triage too, and keep at least half of their time.
-        searching = 1 - min(0.3, bench.clock.triage_seconds / (time.time() - plan.started)) * (1 - share / max(left, 1))
-        return Allowance(seconds=share * searching, deadline=time.time() + (share + left) / 2)
+        searching = 1 - min(0.3, bench.clock.triage_seconds / (now - plan.started)) * (1 - share / max(left, 1))
+        return Allowance(seconds=share * searching, deadline=(now + share + end) / 2)
 
-    def _weights(self, tasks: Sequence[Task]) -> list[float]:
-        return [TRACED_WEIGHT if self.catalog[task.op].traced else 1.0 for task in tasks]
+    def _weight(self, tasks: Sequence[Task]) -> float:
+        return sum(size_weight(t.world_size) * (TRACED_WEIGHT if self.catalog[t.op].traced else 1.0) for t in tasks)
 
 
 class TaskFile(pytest.File):

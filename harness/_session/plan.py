@@ -17,14 +17,9 @@ from harness._case import MAX_WORLD_SIZE
 from harness._catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
-from harness._run.probe import (
-    active_interpreter,
-    compiler_problem,
-    find_interpreter,
-    probe,
-    relevant_variables,
-)
-from harness._settings import PROFILES, Options, Plan, fresh_seed
+from harness._run.machine import compiler_problem
+from harness._run.probe import active_interpreter, find_interpreter, probe, relevant_variables
+from harness._settings import DOCTOR_LIMIT, PROFILES, Options, Plan, fresh_seed
 from harness._store.reader import StoredRun
 from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
@@ -73,6 +68,7 @@ def make_plan(options: Options) -> Plan:
         seed=fresh_seed() if seed is None else seed,
         timeout=options.timeout or _TIMEOUT_SECONDS * backend.slowness,
         budget=options.budget or profile.budget,
+        limit=_limit(options),
         jobs=jobs,
         cases=str(cases),
         known=str(known) if not options.strict and (options.known or known.exists()) else None,
@@ -81,6 +77,13 @@ def make_plan(options: Options) -> Plan:
         notices=notices,
         started=started,
     )
+
+
+def _limit(options: Options) -> float | None:
+    """Only a search has one: a user's own files and stored cases run to the end."""
+    if options.files or options.cases_from or options.budget:
+        return None
+    return DOCTOR_LIMIT if options.doctor else PROFILES[options.profile].limit
 
 
 def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
@@ -110,7 +113,7 @@ def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
 
 def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
     asked = options.world_sizes
-    default = (2,) if options.files else PROFILES[options.profile].world_sizes
+    default = (2,) if options.files or options.doctor else PROFILES[options.profile].world_sizes
     if options.nnodes > 1:
         if not (options.nproc_per_node and re.fullmatch(r".+:\d{1,5}", options.listen or "")):
             raise ConformError("--nnodes needs --nproc-per-node and --listen HOST:PORT; see docs/several-machines.md")
@@ -128,6 +131,7 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
         sizes = backend.world_sizes(default, asked, devices)
     except Unusable as error:
         raise ConformError(str(error)) from error
+    sizes = sizes[-1:] if options.doctor else sizes  # the largest uses every device
     if max(sizes) > MAX_WORLD_SIZE:
         raise ConformError(f"world size {max(sizes)} is past the limit of {MAX_WORLD_SIZE}; lower --world-sizes")
     local = backend.processes(max(sizes)) // options.nnodes
@@ -142,7 +146,7 @@ def _modes(options: Options, backend: Backend) -> list[str]:
     possible = {*backend.modes, *backend.nightly_modes, *backend.ladder}
     modes = options.modes or [
         *backend.modes,
-        *(backend.nightly_modes if options.profile == "nightly" else ()),
+        *(backend.nightly_modes if options.profile == "nightly" or options.doctor else ()),
     ]
     if impossible := [mode for mode in modes if mode not in possible]:
         choices = ", ".join(sorted(possible, key=MODES.index))

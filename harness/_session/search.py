@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, takewhile
 
 from harness._draw.selection import Selector
-from harness._draw.strategy import Space, stream
-from harness._draw.survey import survey
+from harness._draw.strategy import stream
+from harness._draw.survey import refusal_survey, survey
 from harness._draw.variants import variants
+from harness._errors import TaskError
+from harness._judge.verdict import Judgement
 from harness._modes import EAGER, uses_inductor
 from harness._render.builder import render
 from harness._render.program import Program
@@ -15,6 +17,7 @@ from harness._session.bench import Bench
 from harness._session.shares import Allowance, time_share
 
 _LEAST_CHOICE = 16  # candidates to choose a compiled case from
+_MOST_PASSED_OVER = 60  # foreseen refusals in a row; then the backend takes next to nothing of this operation
 _SCREENING = 100  # eager cases first: they find the loud faults, which compiles can then avoid
 _LEAST_CHEAP_GRAPHS = 5  # and then one of each mode, even if that takes twice the item's share
 _MORE_DATA = 2  # cases through each static graph
@@ -22,10 +25,19 @@ _MORE_DATA = 2  # cases through each static graph
 _MORE_SHAPES = {"quick": 8, "traced": 48, "inductor": 96}
 
 
+def learn_refusals(bench: Bench, ops: Sequence[str], world_size: int, deadline: float) -> None:
+    """Each answer is judged as any case is, so a refusal that the backend's table lacks is a finding."""
+    for op in ops:
+        for program in refusal_survey(bench.space(op, world_size)) if op not in bench.out_of_reach else ():
+            if time.time() > deadline:
+                return
+            if not bench.refusals.is_costly(program) and (judgement := bench.check(program, EAGER)):
+                bench.refusals.learn_surveyed(program, judgement)
+
+
 def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], allowance: Allowance) -> None:
     backend, plan = bench.backend, bench.plan
-    companions = [name for name in companions if name not in bench.out_of_reach]
-    space = Space(bench.catalog, op, world_size, backend.dtypes, companions, lambda t: not backend.cannot_run({t}))
+    space = bench.space(op, world_size, companions)
     drawn = stream(space, f"{plan.seed} {op} {world_size}")
     if op in bench.out_of_reach:
         program = next(drawn)  # one record of why it is not covered
@@ -47,13 +59,20 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
 
     def screen_one() -> bool:
         """Eager is nearly free, and tells which cases a compile would be wasted on."""
-        if (program := next(drawn, None)) is None:
+        for program in islice(drawn, _MOST_PASSED_OVER):
+            if EAGER not in plan.modes or bench.refusals.worth_running(program, EAGER):
+                break
+            offer(program, None)
+        else:
             return False
-        judgement = bench.check(program, EAGER) if EAGER in plan.modes else None
+        offer(program, bench.check(program, EAGER) if EAGER in plan.modes else None)
+        return True
+
+    def offer(program: Program, judgement: Judgement | None) -> None:
         stopped = judgement is not None and judgement.verdict not in ("pass", "wrong")
         for mode, selector in selectors.items():
-            selector.offer(program, 0.1 if _blind(bench, mode, program) else 0.3 if stopped else 1.0)
-        return True
+            if not bench.refusals.foresees(program, mode):
+                selector.offer(program, 0.1 if _blind(bench, mode, program) else 0.3 if stopped else 1.0)
 
     def compile_one(mode: str) -> bool:
         selector = selectors[_family(mode)]
@@ -62,7 +81,7 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
         if not selector:
             return False
         program = render(selector.take(), bench.catalog)
-        judgement = bench.check(program, mode)
+        judgement = None if bench.refusals.is_costly(program) else bench.check(program, mode)
         if not program.must_reject:
             if not judgement or judgement.verdict != "pass":
                 selector.wasted()
@@ -112,7 +131,14 @@ def _sweep(bench: Bench, compiled: Program, mode: str, allowance: Allowance) -> 
 def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]:
     modes = bench.plan.modes
     if allowance.deadline is None:
-        yield from (mode for mode in modes for _ in range(allowance.counts[mode]))
+        for mode in (each for each in modes for _ in range(allowance.counts[each])):
+            if time.time() > allowance.cutoff:
+                assert bench.plan.limit is not None
+                raise TaskError(
+                    f"cases were left out to keep within the quick profile's {bench.plan.limit / 60:g} minutes; "
+                    "give the run a --budget"
+                )
+            yield mode
         return
     started = bench.clock.searching()
 

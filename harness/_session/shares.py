@@ -1,5 +1,6 @@
 """How a run's effort is shared among its items and modes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,9 +22,11 @@ TRACED_WEIGHT = 5.0  # a traced item's time, as a multiple of another's
 
 @dataclass(frozen=True)
 class Allowance:
-    """A number of cases for each mode; or else seconds of search, with a deadline that also counts triage."""
+    """A number of cases for each mode, cut short at `cutoff`; or else seconds of search, with a deadline that also
+    counts triage."""
 
     counts: Mapping[str, int] = field(default_factory=dict)
+    cutoff: float = math.inf
     seconds: float = 0.0
     deadline: float | None = None
 
@@ -38,6 +41,11 @@ def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: fl
         part = round(unit * sum(weights[: at + 1])) - round(unit * sum(weights[:at]))
         counts[mode] = min(round(pace * _QUICK_MOST[kind]), part)
     return counts
+
+
+def size_weight(world_size: int) -> float:
+    """A world size's time. A case costs more with each rank, and every size should get about as many."""
+    return 1.0 + world_size
 
 
 def time_share(mode: str, traced: bool) -> float:

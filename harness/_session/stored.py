@@ -51,7 +51,7 @@ def stored_cases(plan: Plan, stored: StoredRun) -> dict[tuple[int, str], list[St
 
 def rerun(cases: Iterable[Stored], always: bool, bench: Bench) -> None:
     witnesses = defaultdict(list)
-    for entry in (entry for entry in bench.entries if entry.covers_backend(bench.plan.transport) and not always):
+    for entry in (entry for entry in bench.entries if entry.covers_place(bench.plan) and not always):
         witnesses[entry.witness.id].append(entry)
     done: set[tuple[str, str]] = set()
     compiled: Program | None = None

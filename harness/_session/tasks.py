@@ -13,6 +13,7 @@ from harness._render.choices import Inapplicable
 from harness._render.program import Program
 from harness._session.bench import Bench
 from harness._session.check import check_file
+from harness._session.doctor import examinations
 from harness._session.stored import finding_cases, rerun, stored_cases
 from harness._session.witness import run_witness
 from harness._settings import Plan
@@ -53,6 +54,9 @@ def list_tasks(plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[
             for size in plan.world_sizes
             for path in paths
         ]
+    if options.doctor:
+        (size,) = plan.world_sizes
+        return [Task("doctor", name, size, anchor, action) for name, action in examinations(plan, entries)]
     if options.cases_from:
         return [
             Task(op, f"world{size}", size, anchor, partial(rerun, cases, bool(options.only)))
@@ -65,7 +69,7 @@ def list_tasks(plan: Plan, catalog: Mapping[str, Collective], entries: Sequence[
         if f.state == "new" and f.op in catalog
     ]
     for entry in entries:
-        if entry.covers_backend(plan.transport) and any(map(entry.covers_mode, plan.modes)):
+        if entry.covers_place(plan) and any(map(entry.covers_mode, plan.modes)):
             program = _witness(entry, catalog, plan)
             tasks.append(Task(program.op, entry.id, 0, catalog[program.op].path, partial(run_witness, entry)))
     for size in plan.world_sizes:

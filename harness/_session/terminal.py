@@ -64,6 +64,8 @@ class Terminal:
     def summary(self, stored: StoredRun) -> None:
         run, findings = stored.run, stored.findings()
         self.say("")
+        for note in (note for note in stored.notes() if note.kind == "examined"):
+            self.say(f"{note.data:<8}{note.text}", "bold red" * (note.data == "differs"))
         notices = [note.text for note in stored.notes() if note.kind == "notice"]
         for text in notices[:_MOST_NOTICES]:
             self.say(text, "yellow")

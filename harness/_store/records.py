@@ -89,9 +89,9 @@ class Finding(BaseModel):
 
 
 class Note(BaseModel):
-    """A `problem` means that the run could not do all that was asked."""
+    """A `problem` means that the run could not do all that was asked. The doctor's lines are `examined`."""
 
-    kind: Literal["problem", "notice", "workers", "unmatched"]
+    kind: Literal["problem", "notice", "workers", "unmatched", "examined"]
     text: str = ""
     data: Any = None
 

@@ -12,6 +12,7 @@ _THOROUGH_FINDINGS = 10  # without one
 class Clock:
     def __init__(self, plan: Plan) -> None:
         self._started, self._budget = plan.started, plan.budget
+        self._allowed = plan.budget or plan.limit
         self.triage_seconds = 0.0
         self.findings = 0
 
@@ -20,7 +21,7 @@ class Clock:
         return time.monotonic() - self.triage_seconds
 
     def out_of_time(self) -> bool:
-        return self._budget is not None and time.time() > self._started + _OVERRUN * self._budget
+        return self._allowed is not None and time.time() > self._started + _OVERRUN * self._allowed
 
     def short_of_time(self) -> bool:
         """Then triage leaves out the costly layers above the first that fails."""

@@ -25,6 +25,15 @@ _SECTIONS = {
     "modes-disagree": "Eager and compiled disagree",
     "unspecified": "Unspecified behaviour",
 }
+_UNCONFIRMED = """
+## Expected on NCCL, not confirmed
+
+These were read from the source of torch's NCCL process group, have never been seen on a GPU, and are not counted
+above. Each applies only if its witness fails in your run. No entry above has been seen on NCCL either.
+
+| what | cause | remedy |
+|---|---|---|
+"""
 _TWO_JOBS = """
 ## A fault that takes two jobs
 
@@ -42,7 +51,9 @@ it. No report was found; [188332](https://github.com/pytorch/pytorch/issues/1883
 
 
 def findings_doc(entries: Sequence[Entry]) -> str:
-    by_basis = {basis: [entry for entry in entries if entry.basis == basis] for basis in _SECTIONS}
+    by_basis = {
+        basis: [entry for entry in entries if entry.basis == basis and not entry.unconfirmed] for basis in _SECTIONS
+    }
     documented, disagree, unspecified = map(len, by_basis.values())
     releases = sorted({release for entry in entries for release in (*entry.seen_on, *entry.absent_on)}, key=Version)
     counts = {"documented": documented, "disagree": disagree, "unspecified": unspecified}
@@ -51,6 +62,7 @@ def findings_doc(entries: Sequence[Entry]) -> str:
         silent_first = sorted(by_basis[basis], key=lambda entry: entry.verdicts[0] != "wrong")
         page += f"\n## {heading}\n\n{_COLUMNS}"
         page += "".join(f"| {' | '.join(_cells(entry, releases))} |\n" for entry in silent_first)
+    page += _UNCONFIRMED + "".join(f"| {e.title} | {e.cause} | {e.workaround} |\n" for e in entries if e.unconfirmed)
     return page + _TWO_JOBS
 
 

@@ -14,6 +14,7 @@ from harness._case import Case, Option
 from harness._errors import ConformError
 from harness._modes import COMPILED, MODES, uses_inductor
 from harness._render.program import Patch
+from harness._settings import Plan
 from harness._traits import all_hold
 from harness._triage.predictions import PREDICTIONS
 from harness._userfile import read_toml
@@ -93,6 +94,8 @@ class Entry(BaseModel):
     doc: _Link = ""
     ops: list[str] = Field(min_length=1)
     backends: list[str] = []
+    devices: list[Literal["cpu", "cuda", "xla", "tpu"]] = []
+    unconfirmed: bool = False
     torch: Annotated[str, AfterValidator(_range)] = ""
     seen_on: list[_Release] = []
     absent_on: list[_Release] = []
@@ -126,6 +129,8 @@ class Entry(BaseModel):
             raise ValueError("a documented fault needs `doc`, the link to what it breaks")
         if both := set(self.seen_on) & set(self.absent_on):
             raise ValueError(f"{min(both)} is in both `seen_on` and `absent_on`; take it out of one")
+        if self.unconfirmed and self.seen_on:
+            raise ValueError("a fault that was seen is confirmed; take out `unconfirmed` or `seen_on`")
         if not self.witness.calls:
             raise ValueError("the witness needs at least one call")
         return self
@@ -160,12 +165,15 @@ class Entry(BaseModel):
     def is_expected_on(self, torch: str) -> bool:
         """Going by the nearest release before it on which the witness was run."""
         earlier = [release for release in (*self.seen_on, *self.absent_on) if Version(release) <= Version(torch)]
-        if not self.covers_release(torch):
+        if self.unconfirmed or not self.covers_release(torch):
             return False
         return max(earlier, key=Version) in self.seen_on if earlier else not self.absent_on
 
     def covers_backend(self, transport: str) -> bool:
         return not self.backends or transport in self.backends
+
+    def covers_place(self, plan: Plan) -> bool:
+        return self.covers_backend(plan.transport) and (not self.devices or plan.device in self.devices)
 
     def covers_mode(self, mode: str) -> bool:
         """`inductor` includes its variants, and `compiled` is every mode but eager."""

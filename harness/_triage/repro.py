@@ -40,6 +40,7 @@ _STANDARD = (
     "functools",
     "os",
     "re",
+    "socket",
     "sys",
     "tempfile",
     "threading",

@@ -46,6 +46,17 @@ def count_graph_runs() -> None:
     OutputGraph.call_user_compiler = counting  # type: ignore[method-assign]
 
 
+def count_cuda_graph_replays() -> None:
+    """Inductor goes without CUDA graphs where it cannot capture, and only logs that."""
+    replay = torch.cuda.CUDAGraph.replay
+
+    def counting(graph: torch.cuda.CUDAGraph) -> None:
+        _counter.replays = getattr(_counter, "replays", 0) + 1
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = counting  # type: ignore[method-assign, assignment]
+
+
 def why_not_compiling() -> str:
     """What makes torch.compile hand back eager code, if anything does."""
     from torch._dynamo import config, eval_frame
@@ -67,16 +78,17 @@ class _TooLarge(Exception):
 class Runner:
     def __init__(self, backend: Backend, device: Any, patching: Patching) -> None:
         self._backend, self._patching = backend, patching
-        self.device = device
+        self._device = device
         self._rank = dist.get_rank()
         self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
         self._compiles = 0  # of the loaded program
 
     def run(self, request: wire.Request) -> wire.Reply:
         reply = wire.Reply(
-            status="setup", calls=[], graphs=[], compiles=0, error=None, unfinished_work=False, megabytes=0
+            status="setup", calls=[], graphs=[], replays=0, compiles=0, error=None, unfinished_work=False, megabytes=0
         )
-        _counter.compiles = 0
+        _counter.compiles = _counter.replays = 0
+        pending = _pending_collectives()
         try:
             self._backend.once(lambda: self._patching.switch(request["patch"]))
             if self._patching.problem:
@@ -90,9 +102,10 @@ class Runner:
                 reply["status"] = "uncompiled"
                 raise RuntimeError(f"{switch} turns compiling off, so this mode did not run")
             for _ in range(request["runs"]):
-                for arguments in scope["each_call"](self._rank, self.device):
+                for arguments in scope["each_call"](self._rank, self._device):
+                    self._backend.materialize()
                     reply["status"], _counter.graphs = "raised", 0
-                    observe = functools.partial(scope["observe"], program, self._rank, self.device, *arguments)
+                    observe = functools.partial(scope["observe"], program, self._rank, self._device, *arguments)
                     reply["calls"].append(self._record(observe))
                     reply["graphs"].append(_counter.graphs)
                     reply["status"] = "setup"
@@ -100,9 +113,9 @@ class Runner:
         except (Exception, SystemExit) as error:
             reply["error"], self._loaded = _describe(error), None
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
-        reply["compiles"] = _counter.compiles
+        reply["compiles"], reply["replays"] = _counter.compiles, _counter.replays
         self._compiles += _counter.compiles
-        reply["unfinished_work"] = torch._C._distributed_c10d._get_work_registry_size() > 0
+        reply["unfinished_work"] = _pending_collectives() > pending
         reply["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         return reply
 
@@ -146,6 +159,10 @@ class Runner:
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
         return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
+
+
+def _pending_collectives() -> int:
+    return torch._C._distributed_c10d._get_work_registry_size()
 
 
 def _execute(request: wire.Request, scope: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
-"""Applies a known fault's cure in a live worker, and takes it off again."""
+"""Changes torch in a live worker: all the fixes for good, or a known fault's cure for one request."""
 
 from contextlib import ExitStack
 from importlib import import_module
+from typing import Any
 
 from harness._worker import wire
 
@@ -11,6 +12,11 @@ class Patching:
         self._current = wire.Patch(fixes=[], config={})
         self._undo = ExitStack()
         self.problem = ""  # why the current patch is not in force
+        self.fixes: dict[str, Any] = {"applied": [], "skipped": {}}  # those that stay on
+
+    def apply_all_fixes(self) -> None:
+        report = import_module("harness.fixes").apply()
+        self.fixes = {"applied": list(report.applied), "skipped": dict(report.skipped)}
 
     def switch(self, patch: wire.Patch) -> None:
         if patch == self._current:

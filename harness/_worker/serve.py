@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import pprint
 import resource
 import secrets
 import sys
@@ -17,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 from harness._backends.base import Backend
-from harness._worker import prelude, wire
+from harness._worker import flight, prelude, wire
 from harness._worker.activity import Activity
-from harness._worker.execute import Runner, count_graph_runs, why_not_compiling
+from harness._worker.execute import Runner, count_cuda_graph_replays, count_graph_runs, why_not_compiling
 from harness._worker.patching import Patching
 from harness._worker.probe import run_preload
 from harness._worker.store import PromptStore
@@ -32,24 +33,18 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
     faulthandler.enable()
     warnings.simplefilter("ignore", FutureWarning)
     count_graph_runs()
+    count_cuda_graph_replays()
     # The graph caches are off. Should a program turn them on, it still finds nothing from an earlier worker.
     torch.compiler.config.cache_key_tag += secrets.token_hex(8)
     if setup["preload"]:
         run_preload(*setup["preload"])
-    fixes: dict[str, Any] = {"applied": [], "skipped": {}}
-    if setup["fix"]:
-        from harness.fixes import apply
-
-        report = apply()
-        fixes = {"applied": list(report.applied), "skipped": dict(report.skipped)}
-
     patching = Patching()  # one for the process, whose ranks may be threads
 
     def serve_rank(own_rank: int) -> None:
         try:
             driver = wire.connect(address, secret)
             wire.send(driver, "worker", {"rank": own_rank, "generation": order["generation"]})
-            _Rank(driver, backend, own_rank, order["world_size"], fixes).loop(patching)
+            _Rank(driver, backend, own_rank, order["world_size"], setup, patching).loop()
         except BaseException:
             traceback.print_exc()  # a replica thread's error would otherwise wait for the other threads
         os._exit(1)
@@ -58,8 +53,11 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
 
 
 class _Rank:
-    def __init__(self, driver: Connection, backend: Backend, rank: int, world_size: int, fixes: dict[str, Any]) -> None:
-        self._driver, self._backend, self._fixes = driver, backend, fixes
+    def __init__(
+        self, driver: Connection, backend: Backend, rank: int, world_size: int, setup: wire.Setup, patching: Patching
+    ) -> None:
+        self._driver, self._backend, self._setup, self._patching = driver, backend, setup, patching
+        self._device: Any = None
         self._rank, self._world_size = rank, world_size
         self._sending = threading.Lock()
         self._busy = False
@@ -67,7 +65,7 @@ class _Rank:
         self._agent_store: Any = None
         self._closing: threading.Thread | None = None
 
-    def loop(self, patching: Patching) -> None:
+    def loop(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
         runner = None
         while True:
@@ -76,14 +74,24 @@ class _Rank:
             answer: Any
             if kind == "join":
                 runner = None  # lets go of the old groups
-                runner = Runner(self._backend, self._join(body), patching)
-                answer = self._identity(runner.device)
+                first, self._device = self._device is None, self._join(body)
+                if first:
+                    self._prepare()
+                runner = Runner(self._backend, self._device, self._patching)
+                answer = self._identity(self._device)
+            elif kind == "check":
+                answer = self._backend.group_works(self._device, body)
             else:
                 assert runner is not None
                 answer = runner.run(body)
             with self._sending:
                 self._busy = False
                 wire.send(self._driver, "answer", answer)
+
+    def _prepare(self) -> None:
+        self._backend.warm_device(self._device, self._setup["modes"])
+        if self._setup["fix"]:  # once there is a group, which tells the fixes whether Gloo gets CUDA tensors
+            self._backend.once(self._patching.apply_all_fixes)
 
     def _join(self, key: str) -> Any:
         if dist.is_initialized():
@@ -123,7 +131,8 @@ class _Rank:
             "backend": str(dist.get_backend()),
             "backend_class": type(group).__name__,
             "torch": str(torch.__version__),
-            "fixes": self._fixes,
+            "fixes": self._patching.fixes,
+            "warm_up_error": self._backend.warm_up_error,
             "not_compiling": why_not_compiling(),
         }
 
@@ -142,7 +151,9 @@ class _Rank:
             del frame
             note = stack
             with contextlib.suppress(Exception):  # without this thread, every compile would look like a hang
-                note += stack and self._backend.diagnostics()
+                if stack and self._backend.has_flight_recorder:
+                    newest = pprint.pformat(flight.recorded(self._device)[-6:], compact=True, width=120)
+                    note += f"Flight recorder, newest last:\n{newest}"
             with self._sending:
                 if self._busy and (compiling or note):
                     wire.send(self._driver, "compiling" if compiling else "stack", note)

@@ -27,6 +27,7 @@ _LOG_BYTES = 16_000
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SIOCGIFADDR = 0x8915
+_LOOPBACK = 1  # its index; it is called lo on Linux and lo0 on macOS
 # A cached graph skips the passes under test, and torch's keys miss edits to them and the sizes of groups.
 # Built kernels stay cached: their key is the generated source.
 _NO_GRAPH_CACHES = {
@@ -57,7 +58,7 @@ def main(address: str) -> None:
     rank = int(os.environ["RANK"])
     wire.send(driver, "supervisor", {"rank": rank})
     setup: wire.Setup = wire.receive(driver)[1]
-    interface = "lo" if address.startswith("/") else _interface_towards(driver)
+    interface = socket.if_indextoname(_LOOPBACK) if address.startswith("/") else _interface_towards(driver)
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface} if interface else {}
     for name, value in {**defaults, **setup["environment"]}.items():
         os.environ.setdefault(name, value)

@@ -61,9 +61,10 @@ class Reply(TypedDict):
     status: Literal["returned", "raised", "setup", "missing", "oversized", "uncompiled"]
     calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
     graphs: list[int]  # how many compiled graphs ran in each call
+    replays: int  # of CUDA graphs
     compiles: int
     error: Raised | None
-    unfinished_work: bool
+    unfinished_work: bool  # this request left collectives that nothing waited for
     megabytes: int
 
 

@@ -1,0 +1,75 @@
+"""The CUDA backend, against a stand-in that follows the source of NCCL's process group."""
+
+from collections import Counter
+
+import pytest
+
+from conftest import PLANTED, conform, stored_run
+from harness._backends import make_backend
+from harness._case import Call, Case
+from harness._render.builder import render
+
+STANDIN = ["--device", "cuda", "--preload", PLANTED / "cuda_standin.py"]
+NEWER_WORDING = "Unsupported tensor data type for NCCL: "
+
+
+def on_standin(tmp_path, *arguments, gpus=2, **variables):
+    env = {"STANDIN_LOG": str(tmp_path / "log"), "STANDIN_GPUS": str(gpus), **variables}
+    done = conform(*arguments, *STANDIN, out=tmp_path / "run", env=env, timeout=1500)
+    return done, Counter((tmp_path / "log").read_text().splitlines())
+
+
+def rerun(tmp_path, cases, **variables):
+    stored = stored_run(tmp_path / "cases", [(case, "eager") for case in cases], "cuda")
+    return on_standin(tmp_path, "run", "--cases-from", stored, "--modes", "eager", **variables)
+
+
+@pytest.mark.slow
+def test_the_quick_profile_has_no_false_finding_and_few_groups(tmp_path):
+    done, log = on_standin(tmp_path, "run", gpus=3)
+    assert (done.code, done.new) == (0, {}), done.out + done.err
+    assert done.run["settings"]["world_sizes"] == [2, 3]
+    assert done.run["counts"]["pass"] > 2500
+    assert 2 <= log["group world"] + log["group part"] <= 30
+    assert {line for line in log if line.startswith("set_device")} == {f"set_device {gpu}" for gpu in range(3)}
+
+
+@pytest.mark.slow
+def test_a_group_left_open_is_replaced_and_a_sound_one_is_kept(tmp_path):
+    refused = [Case((Call(op),), dtype="int16") for op in ("dist.all_reduce", "dist.batch_isend_irecv")]
+    done, log = rerun(tmp_path, [*refused, Case((Call("dist.broadcast"),))], STANDIN_WORDING=NEWER_WORDING)
+    assert [result["verdict"] for result in done.results] == ["unsupported", "unsupported", "pass"]
+    assert (done.code, log["group world"]) == (0, 2)
+
+
+@pytest.mark.slow
+def test_a_refusal_that_the_table_lacks_is_a_finding(tmp_path):
+    done, _ = rerun(tmp_path, [Case((Call("dist.all_reduce"),), dtype="int16")], STANDIN_WORDING="No such luck: ")
+    assert (done.code, [finding["verdict"] for finding in done.new.values()]) == (1, ["error"])
+
+
+@pytest.mark.slow
+def test_an_unconfirmed_entry_excuses_its_own_values_and_no_others(tmp_path):
+    ops = ("dist.all_to_all_single", "dist.all_gather_into_tensor")
+    cases = [Case((Call(op, (2, 2, 2, 2), {"layout": "channels_last"}),)) for op in ops]
+    done, _ = rerun(tmp_path, cases, STANDIN_SPOILS="all_gather")
+    assert {finding["op"] for finding in done.new.values()} == {"dist.all_gather_into_tensor"}
+    assert done.findings["nccl.all_to_all_single-wrong-layout_channels_last"]["state"] == "known"
+
+
+@pytest.mark.slow
+def test_the_doctor_says_what_the_standin_lacks(tmp_path):
+    done, _ = on_standin(tmp_path, "doctor", "--deep")
+    differences = [line for line in done.out.splitlines() if line.startswith("differs")]
+    assert (done.code, len(differences)) == (2, 2), done.out + done.err
+    assert "flight recorder" in differences[0]
+    assert "without a CUDA graph" in differences[1]
+    assert "NCCL's all-to-alls ignore the strides of channels_last tensors: seen" in done.out
+    assert "pass" not in {r["verdict"] for r in done.results if r["mode"] == "inductor_cudagraphs"}
+
+
+@pytest.mark.parametrize("transport", ["nccl", "vendor"])
+def test_only_gloo_gets_an_all_to_all_of_the_wrong_dtype(transport, catalog):
+    (traits,) = render(Case((Call("dist.all_to_all_single", options={"invalid": "dtype"}),)), catalog).traits
+    assert make_backend("cuda", transport).cannot_run(traits)
+    assert not make_backend("cuda", "gloo").cannot_run(traits)
