@@ -42,7 +42,8 @@ def interface():
 
 
 def test_nothing_has_left_the_interface():
-    assert set((RELEASED / "interface.txt").read_text().splitlines()) <= set(interface())
+    released = {line for path in RELEASED.glob("interface*.txt") for line in path.read_text().splitlines()}
+    assert released <= set(interface())
 
 
 def test_a_run_opens_whole(tmp_path):
@@ -80,6 +81,12 @@ def test_an_entry_with_its_cause_loads():
         True,
         False,
     )
+
+
+def test_an_unconfirmed_entry_and_a_matrix_that_prunes_load():
+    (entry,) = load_known(RELEASED / "known-unconfirmed.toml")
+    assert (entry.devices, entry.covers_release("2.13.0"), entry.is_expected_on("2.13.0")) == (["cuda"], True, False)
+    assert read_toml(RELEASED / "matrix-keep.toml", Matrix).keep == 7
 
 
 def test_an_entry_without_the_later_keys_still_excuses_its_fault(tmp_path):

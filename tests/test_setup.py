@@ -152,6 +152,16 @@ def test_our_own_torch_serves_cuda_only_if_it_is_built_for_it(cuda, usual, tmp_p
     assert interpreter_for(OTHER, "cuda") == (sys.executable if cuda else str(built))
 
 
+def test_only_the_makefiles_venv_gives_way_to_a_cuda_build(isolated, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", own := str(tmp_path / "bin/python"))
+    monkeypatch.setattr(environments, "has_gpu", lambda: True)
+    monkeypatch.setattr(environments, "interpreter_for", lambda *_: "built")
+    assert environments.default_interpreter("cuda") == own
+    (tmp_path / "ready").touch()
+    assert [environments.default_interpreter(device) for device in ("cpu", "cuda")] == [own, "built"]
+
+
 def test_a_release_that_needs_another_python_says_so(isolated, monkeypatch):
     monkeypatch.setattr(environments, "_LATER_PYTHONS", ">=3.99")
     with pytest.raises(ConformError, match=r"torch 9.0.0 needs Python >=3.99, and conform runs on 3\.\d+; none was"):

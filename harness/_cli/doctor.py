@@ -3,14 +3,13 @@
 import argparse
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from harness._backends import DEVICES, make_backend
 from harness._cache import cache_root
 from harness._cli.options import to_options
 from harness._errors import ConformError
-from harness._run.environments import DEFAULT_RELEASE, XLA_RELEASE, has_gpu, has_tpu, interpreter_for
+from harness._run.environments import DEFAULT_RELEASE, XLA_RELEASE, has_tpu, interpreter_for
 from harness._run.machine import compiler_problem
 from harness._run.probe import active_interpreter, find_interpreter, probe
 
@@ -19,23 +18,18 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.deep:
         from harness._cli.run import run
 
-        python = arguments.python or _interpreter(arguments.device or "cpu")
+        python = arguments.python or _xla_interpreter(arguments.device)
         return run(replace(to_options(arguments), python=python, doctor=True))
     if flag := next((name for name in ("backend", "preload", "out") if getattr(arguments, name)), None):
         raise ConformError(f"--{flag} is for a deep examination; add --deep, or leave it out")
     return _list(arguments)
 
 
-def _interpreter(device: str) -> str:
-    """As for `make conform`: the user's environment, else ours, else one that is built for the device."""
-    from torch.backends.cuda import is_built
-
-    python = active_interpreter()
-    if device == "cpu" or Path(python).parent != Path(sys.executable).parent:
-        return python
-    if device == "cuda":
-        return interpreter_for(None, device) if has_gpu() and not is_built() else python
-    return interpreter_for(None, device) if (device == "xla" or has_tpu()) and not find_spec("torch_xla") else python
+def _xla_interpreter(device: str | None) -> str | None:
+    """As for `make conform`: a cached environment, unless the active one has torch-xla."""
+    wanted = device == "xla" or (device == "tpu" and has_tpu())
+    installed = any(Path(active_interpreter()).parent.parent.glob("lib/*/site-packages/torch_xla"))
+    return interpreter_for(None, "xla") if wanted and not installed else None
 
 
 def _list(arguments: argparse.Namespace) -> int:

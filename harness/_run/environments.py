@@ -18,6 +18,7 @@ from packaging.version import Version
 from harness._cache import cache_root
 from harness._errors import ConformError
 from harness._run import builds
+from harness._run.probe import active_interpreter
 
 RELEASES = (
     *("2.8.0", "2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1"),
@@ -59,6 +60,13 @@ def interpreter_for(release: str | None, device: str) -> str:
         raise ConformError(
             f"cannot build an environment in {cache_root()} ({error.strerror}); free some space or set CONFORM_CACHE"
         ) from error
+
+
+def default_interpreter(device: str) -> str:
+    """The Makefile's .venv holds the CPU build, which nobody chose, so CUDA gets an environment of its own there."""
+    python = active_interpreter()
+    made_by_make = Path(python).parent.parent == Path(sys.prefix) and Path(sys.prefix, "ready").exists()
+    return interpreter_for(None, device) if device == "cuda" and made_by_make and has_gpu() else python
 
 
 def has_gpu() -> bool:

@@ -17,8 +17,9 @@ from harness._case import MAX_WORLD_SIZE
 from harness._catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
+from harness._run.environments import default_interpreter
 from harness._run.machine import compiler_problem
-from harness._run.probe import active_interpreter, find_interpreter, probe, relevant_variables
+from harness._run.probe import find_interpreter, probe, relevant_variables
 from harness._settings import DOCTOR_LIMIT, PROFILES, Options, Plan, fresh_seed
 from harness._store.reader import StoredRun
 from harness._userfile import read_python
@@ -33,9 +34,9 @@ def make_plan(options: Options) -> Plan:
     started = time.time()
     if options.cases_from:
         options = _with_stored_defaults(options, StoredRun.open(options.cases_from))
-    python = find_interpreter(options.python or active_interpreter())
-    preload = (read_python(Path(options.preload)), str(Path(options.preload).resolve())) if options.preload else None
     device = options.device or "cpu"
+    python = find_interpreter(options.python or default_interpreter(device))
+    preload = (read_python(Path(options.preload)), str(Path(options.preload).resolve())) if options.preload else None
     if device in ("xla", "tpu") and options.backend not in (None, "xla"):
         raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
     with ThreadPoolExecutor(1) as waiting:
