@@ -63,6 +63,11 @@ def examine(assumption: Callable[[Bench], str | None], bench: Bench) -> None:
         raise TaskError(f"this machine differs from what conform assumes: {difference}") from None
 
 
+def require_time(bench: Bench, what: str) -> None:
+    if bench.clock.out_of_time():
+        raise TaskError(f"the doctor's time ran out before {what}; `conform run --budget` can take longer")
+
+
 def require_right_sum(bench: Bench, when: str, mode: str = EAGER) -> Judgement:
     program = render(Case((Call("funcol.all_reduce"),), bench.plan.world_sizes[0]), bench.catalog)
     judgement = as_reported(program, mode, bench.executor.trial(program, mode))

@@ -7,7 +7,6 @@ from itertools import chain, islice
 
 from harness._draw.strategy import stream
 from harness._draw.survey import refusal_survey
-from harness._errors import TaskError
 from harness._modes import EAGER, uses_inductor
 from harness._session import assumptions
 from harness._session.bench import Bench
@@ -21,9 +20,19 @@ from harness._triage.known import Entry
 _EAGER_CASES, _CHEAP_GRAPHS = 8, 3  # for each operation; Inductor gets the plain case alone
 _MOST_DRAWS = 40
 _SURVEY_SECONDS = 60
+_Examination = Callable[[Bench], object]
 
 
-def examinations(plan: Plan, entries: Sequence[Entry]) -> Iterator[tuple[str, Callable[[Bench], object]]]:
+def examinations(plan: Plan, entries: Sequence[Entry]) -> list[tuple[str, _Examination]]:
+    return [(name, partial(_in_time, name, action)) for name, action in _listed(plan, entries)]
+
+
+def _in_time(name: str, action: _Examination, bench: Bench) -> None:
+    assumptions.require_time(bench, name)
+    action(bench)
+
+
+def _listed(plan: Plan, entries: Sequence[Entry]) -> Iterator[tuple[str, _Examination]]:
     yield from ((each.__name__, partial(assumptions.examine, each)) for each in assumptions.ALL)
     yield "table", try_table
     yield "refusals", _survey
@@ -53,8 +62,7 @@ def _each_operation(mode: str, bench: Bench) -> None:
     plan, ran = bench.plan, 0
     number = 1 if uses_inductor(mode) else _EAGER_CASES if mode == EAGER else _CHEAP_GRAPHS
     for op in _operations(bench):
-        if bench.clock.out_of_time():
-            raise TaskError(f"time ran out before {op} in {mode}; `conform run` goes on from there")
+        assumptions.require_time(bench, f"{op} in {mode}")
         space = bench.space(op, plan.world_sizes[0])
         drawn = (
             program

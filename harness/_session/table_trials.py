@@ -11,7 +11,7 @@ from harness._draw.survey import refusal_survey, survey
 from harness._errors import TaskError
 from harness._modes import EAGER
 from harness._render.program import Program
-from harness._session.assumptions import Differs, examine, record, require_right_sum
+from harness._session.assumptions import Differs, examine, record, require_right_sum, require_time
 from harness._session.bench import Bench
 from harness._traits import all_hold
 
@@ -23,6 +23,7 @@ def try_table(bench: Bench) -> None:
     candidates = sorted(_candidates(bench), key=_complexity)
     differences = []
     for capability in bench.backend.capabilities():
+        require_time(bench, "the end of the table")
         fitting = [p for p in candidates if all_hold(capability.traits, p.traits[0])]
         try:
             if capability.pattern:
