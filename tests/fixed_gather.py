@@ -6,6 +6,7 @@ import collective_fixes
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+import torch.distributed.nn.functional as nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed import all_gather_into_tensor  # imported before the fixes are applied
 
@@ -58,6 +59,14 @@ for function in (
 ):
     with raises(ValueError, r"shape \(3,\) and world size 2.*\(6,\).*\(2, 3\).*has shape \(3, 2\)"):
         function(torch.zeros(3, 2), torch.ones(3))
+
+
+def falls_back(x):
+    return funcol.all_reduce(x, "sum", dist.group.WORLD), *nn.all_gather(x)
+
+
+torch.compiler.reset()
+assert [y.tolist() for y in torch.compile(falls_back, backend="eager")(torch.ones(1))] == [[2], [1], [1]]
 options, flags = dist.AllreduceOptions(), torch.ones(2, dtype=torch.bool)
 dist.group.WORLD.allreduce([flags], options).wait()
 assert (flags.view(torch.uint8).tolist(), options.reduceOp == dist.ReduceOp.SUM) == ([1, 1], True)

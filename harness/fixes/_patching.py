@@ -122,7 +122,9 @@ class _GlooMethod:
 _KERNELS: dict[tuple[str, str], Function] = {}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_kernel(name: str, device: str, *arguments: Any, **keywords: Any) -> Any:
+    """After a graph break Dynamo would trace the fixes' own code, and fail on their groups."""
     return _KERNELS[name, device](*arguments, **keywords)
 
 
