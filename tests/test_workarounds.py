@@ -49,7 +49,7 @@ EDITS = {
     "Give the tensor the shape (1,)": call(shape=(1,)),
     "Set `torch._functorch.config.": unchanged,  # see the preload below
     "Use `all_reduce`": call(op="dist.all_reduce"),
-    "Compile on every rank": whole(options={}),
+    "Compile on every rank": lambda case: replace(case, options={k: v for k, v in case.options.items() if k == "grad"}),
     "Call `funcol.all_reduce` for each": call(op="funcol.all_reduce"),
     "Call `funcol.all_reduce`, with the fix": call(name=None),
     "Call `funcol.reduce_scatter_tensor` for each": call(op="funcol.reduce_scatter_tensor", name=None),
