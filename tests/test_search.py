@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from conftest import PLANTED, ROOT, Finished, conform, run_script
+from harness._session.shares import cases_owed
 
 COMPILED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 EAGER = "dist.all_gather_into_tensor-eager-error-form_stack"
@@ -119,3 +120,8 @@ def test_pytest_with_xdist_gives_the_same_cases_and_findings(tmp_path):
     assert parallel.new.keys() == serial.new.keys()
     assert {r["case"] for r in parallel.results} == {r["case"] for r in serial.results}
     assert parallel.out.count("Report: ") == 1
+
+
+@pytest.mark.parametrize(("had", "owed"), [(0, 21), (200, 1), (400, 0)])
+def test_a_world_size_that_fell_behind_is_owed_cases(had, owed):
+    assert cases_owed({1: 400, 2: 200, 8: had}, 8, items_left=10) == owed

@@ -50,6 +50,7 @@ class Bench:
         self.dossiers = Dossiers(plan, self.backend, self.executor, catalog)
         self.refusals = Refusals(catalog, self.executor.tabled_refusals)
         self.spent: Counter[tuple[bool, str]] = Counter()  # ms of search, by whether Dynamo traces it and by mode
+        self.tried: Counter[int] = Counter()  # cases that ran, by world size
         self.compiled: dict[tuple[str, str], Features] = defaultdict(dict)  # traits chosen, by operation and mode
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
@@ -180,6 +181,7 @@ class Bench:
         reused: str = "",
     ) -> None:
         judgement = as_reported(program, mode, judgement)
+        self.tried[program.world_size] += journal == writer.RESULTS and judgement.tried
         result = Result(
             case=program.id,
             op=program.op,

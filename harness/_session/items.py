@@ -17,7 +17,7 @@ from harness._errors import ConformError, TaskError
 from harness._modes import EAGER
 from harness._session.bench import Bench
 from harness._session.search import learn_refusals, search
-from harness._session.shares import TRACED_WEIGHT, Allowance, quick_counts, size_weight
+from harness._session.shares import TRACED_WEIGHT, Allowance, cases_owed, quick_counts, size_weight
 from harness._session.tasks import Task, list_tasks
 from harness._session.terminal import Terminal
 from harness._settings import Plan
@@ -124,7 +124,8 @@ class Workload:
         share = (end - now) * min(1.0, plan.jobs * self._weight([task]) / self._weight(alike))
         # Later items will need triage too, and keep at least half of their time.
         searching = 1 - min(0.3, bench.clock.triage_seconds / (now - plan.started)) * (1 - share / max(left, 1))
-        return Allowance(seconds=share * searching, deadline=(now + share + end) / 2)
+        least = cases_owed({size: bench.tried[size] for size in self._size_ends}, task.world_size, len(alike))
+        return Allowance(seconds=share * searching, deadline=(now + share + end) / 2, least=least)
 
     def _weight(self, tasks: Sequence[Task]) -> float:
         return sum(size_weight(t.world_size) * (TRACED_WEIGHT if self.catalog[t.op].traced else 1.0) for t in tasks)

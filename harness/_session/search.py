@@ -147,6 +147,7 @@ def _schedule(bench: Bench, traced: bool, allowance: Allowance) -> Iterator[str]
         return bench.clock.searching() - started < share * allowance.seconds and time.time() < allowance.deadline
 
     yield modes[0]  # however late the run is, no item passes without a case
+    yield from takewhile(lambda _: not bench.clock.out_of_time(), [modes[0]] * (allowance.least - 1))
     # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
     yield from takewhile(lambda _: within(0.5), [EAGER] * _SCREENING if EAGER in modes else [])
     compiled = [mode for mode in modes if traced and mode != EAGER and mode == _family(mode)]

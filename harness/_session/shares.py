@@ -17,6 +17,7 @@ _TIME = {
     False: {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
 }
 _VARIANT_SHARE = 1 / 4  # of plain Inductor's, for each of its variants
+_LEAST_OF_MEAN = 0.7
 TRACED_WEIGHT = 5.0  # a traced item's time, as a multiple of another's
 
 
@@ -29,6 +30,7 @@ class Allowance:
     cutoff: float = math.inf
     seconds: float = 0.0
     deadline: float | None = None
+    least: int = 0  # cases that it runs even past its deadline
 
 
 def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: float) -> dict[str, int]:
@@ -46,6 +48,13 @@ def quick_counts(modes: Sequence[str], traced: Sequence[bool], at: int, pace: fl
 def size_weight(world_size: int) -> float:
     """A world size's time. A case costs more with each rank, and every size should get about as many."""
     return 1.0 + world_size
+
+
+def cases_owed(cases: Mapping[int, int], world_size: int, items_left: int) -> int:
+    """An item's part of what its world size lacks, against the sizes before it. One slow case can use up its time."""
+    earlier = [count for size, count in cases.items() if size != world_size]
+    lacking = _LEAST_OF_MEAN * sum(earlier) / max(1, len(earlier)) - cases.get(world_size, 0)
+    return max(0, math.ceil(lacking / items_left))
 
 
 def time_share(mode: str, traced: bool) -> float:
