@@ -1,5 +1,6 @@
 """Faults of the machine are named as such, and `conform doctor --deep` finds what differs from our assumptions."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -104,7 +105,7 @@ def test_the_doctor_finds_a_table_that_is_out_of_date(tmp_path):
     options = {"doctor": True, "modes": ["eager"], "preload": str(preload(tmp_path, text)[1]), "out": f"{tmp_path}/run"}
     done = subprocess.run([sys.executable, "-c", script, repr(options)], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "differs the table says that Gloo has no int16, but dist.broadcast took such a call" in done.stdout
+    assert re.search(r"differs the table says that Gloo has no int16, but \w+\.broadcast took such a call", done.stdout)
 
 
 def test_flags_of_a_deep_examination_need_it():

@@ -35,7 +35,13 @@ UNCHECKED_OUTPUTS = (
 )
 GLOO = (
     *ANY_BACKEND,
-    Capability(("dtype=int16",), "Gloo has no int16", r"Invalid scalar type", _SOURCE, always=True),
+    Capability(
+        ("dtype=int16", "!op=dist.barrier|op=dist.send|op=dist.isend|op=dist.batch_isend_irecv"),  # sends move bytes
+        "Gloo has no int16",
+        r"Invalid scalar type",
+        _SOURCE,
+        always=True,
+    ),
     Capability(
         ("kind=complex", f"!{COMPLEX_PROMISED}"),
         "Gloo takes complex tensors only where the function's documentation promises it",
