@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness._case import Call, Case
 from harness._errors import TaskError
-from harness._judge.verdict import Judgement, as_reported
+from harness._judge.verdict import as_reported
 from harness._modes import CUDA_GRAPHS, EAGER
 from harness._render.builder import render
 from harness._render.program import Program
@@ -68,13 +68,12 @@ def require_time(bench: Bench, what: str) -> None:
         raise TaskError(f"the doctor's time ran out before {what}; `conform run --budget` can take longer")
 
 
-def require_right_sum(bench: Bench, when: str, mode: str = EAGER) -> Judgement:
+def require_right_sum(bench: Bench, when: str, mode: str = EAGER) -> None:
     program = render(Case((Call("funcol.all_reduce"),), bench.plan.world_sizes[0]), bench.catalog)
     judgement = as_reported(program, mode, bench.executor.trial(program, mode))
     if judgement.verdict != "pass" or judgement.hangs:
         seen = "misses its first deadline" if judgement.verdict == "pass" else f"is `{judgement.verdict}`"
         raise Differs(f"{when}, a plain all-reduce {seen}" + f" ({judgement.message})" * bool(judgement.message))
-    return judgement
 
 
 def _run(bench: Bench, text: str, patience: float | None = None) -> Outcome:

@@ -20,11 +20,10 @@ from harness._modes import EAGER
 from harness._render.builder import render_if_applicable
 from harness._render.program import Program
 from harness._run.pool import Pool
-from harness._session.refusals import Refusals, is_lopsided
+from harness._session.refusals import Refusals, has_subgroup, is_lopsided
 from harness._settings import Plan
 from harness._store import writer
 from harness._store.records import Finding, Note, Result
-from harness._traits import holds
 from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
 from harness._triage.failure import Diagnosis, Failure
@@ -133,7 +132,7 @@ class Bench:
             return entry
         if self.backend.costly_groups:
             # In a subgroup, an error may depend on which member a rank is.
-            risky = is_lopsided(program) or any(holds("group=*", traits) for traits in program.traits)
+            risky = is_lopsided(program) or has_subgroup(program)
             errors = self._predicted(program, mode, ("error",))
             return next((entry for entry in errors if risky or entry.id in self._spoiling), None)
         return None

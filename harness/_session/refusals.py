@@ -11,6 +11,7 @@ from harness._catalog import Collective
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._render.program import Program, Refusal
+from harness._traits import holds
 
 _Traits = frozenset[str]
 _Cell = tuple[str, ...]  # an operation, and what it was given
@@ -52,8 +53,9 @@ class Refusals:
             for cause in {refusal.reason for refusal in self._allowed(traits)} | _stride_causes(traits)
         )
 
-    def worth_running(self, program: Program, mode: str) -> bool:
-        if not self.foresees(program, mode):
+    def worth_running(self, program: Program) -> bool:
+        """In eager."""
+        if not self.foresees(program, EAGER):
             return True
         if self.is_costly(program) or is_lopsided(program):
             return False
@@ -79,8 +81,12 @@ class Refusals:
 
 def is_lopsided(program: Program) -> bool:
     """Whether some ranks could go on into a collective after others have raised."""
-    subgroup = any(trait.startswith("group=") for traits in program.traits for trait in traits)
-    return (subgroup and len(program.traits) > 1) or any(traits & _RANKS_DIFFER for traits in program.traits)
+    several_calls = len(program.traits) > 1
+    return (several_calls and has_subgroup(program)) or any(traits & _RANKS_DIFFER for traits in program.traits)
+
+
+def has_subgroup(program: Program) -> bool:
+    return any(holds("group=*", traits) for traits in program.traits)
 
 
 def _values(op: str, traits: _Traits) -> _Cell:

@@ -60,7 +60,7 @@ def search(bench: Bench, op: str, world_size: int, companions: Sequence[str], al
     def screen_one() -> bool:
         """Eager is nearly free, and tells which cases a compile would be wasted on."""
         for program in islice(drawn, _MOST_PASSED_OVER):
-            if EAGER not in plan.modes or bench.refusals.worth_running(program, EAGER):
+            if EAGER not in plan.modes or bench.refusals.worth_running(program):
                 break
             offer(program, None)
         else:
