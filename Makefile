@@ -70,6 +70,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 nightly: $(READY)
 	$(CONFORM) matrix $(MATRIX) $(ARGS)

@@ -1,3 +1,3 @@
 """Makes `pytest cases/` a conformance run. The plugin does nothing for other paths."""
 
-pytest_plugins = ["harness._session.plugin"]
+pytest_plugins = ["harness._cli.plugin"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness._worker import prelude
+from harness._program import prelude
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
             if work["compile"]:
                 torch.compiler.reset()
                 program = torch.compile(program, **work["compile"])
-        for arguments in scope["each_call"](rank, device):
+        for arguments in scope["each_round"](rank, device):
             for value in scope["observe"](program, rank, device, *arguments).values():
                 value.clone()
     if rank == 0:

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from harness._case import Case
-from harness._catalog import load_catalog, shipped_cases
-from harness._render.builder import render
+from harness._families.collective.family import Collectives
+from harness._patterns import all_hold
+from harness._settings import shipped_cases
 from harness._store.reader import StoredRun
-from harness._traits import all_hold
 from harness._triage.identity import layer
 
 
@@ -66,8 +65,8 @@ def main() -> None:
         flags = ["--strict", "--profile=nightly", "--budget=15m", "--world-sizes=2,3"]
         subprocess.run([sys.executable, "-m", "harness", "run", *flags], stdout=subprocess.DEVNULL)
         folders = ["reports/latest"]
-    catalog, runs = load_catalog(shipped_cases()), [StoredRun.open(folder) for folder in folders]
-    traits = [{f.id: list(render(Case.from_json(f.spec), catalog).traits) for f in run.findings()} for run in runs]
+    family, runs = Collectives(shipped_cases()), [StoredRun.open(folder) for folder in folders]
+    traits = [{f.id: list(family.subject(family.load(f.spec)).traits) for f in run.findings()} for run in runs]
     print("| fault |", *(f"{run.run.environment['torch'].partition('+')[0]}, seed {run.run.seed} |" for run in runs))
     print("|---" * (len(runs) + 1) + "|")
     for fault in FAULTS:

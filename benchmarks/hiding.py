@@ -12,11 +12,11 @@ from tracing import run_planted
 from twins import TWINS
 
 from harness._backends import make_backend
-from harness._catalog import load_catalog, shipped_cases
-from harness._draw.strategy import Space, stream
+from harness._families.collective.family import Collectives
 from harness._modes import uses_inductor
-from harness._render.builder import render
 from harness._run.environments import DEFAULT_RELEASE
+from harness._search.draws import space_on, stream
+from harness._settings import shipped_cases
 from harness._store import writer
 from harness._store.records import Result, Run
 from harness._triage.known import Entry, load_known
@@ -31,16 +31,16 @@ def silent_entries() -> list[Entry]:
 
 
 def store_cases(entry: Entry, mode: str, folder: Path) -> None:
-    catalog = load_catalog(shipped_cases())
+    family = Collectives(shipped_cases())
     op = entry.witness.calls[-1].op
-    drawn = islice(stream(Space(catalog, op, 2, BACKEND.dtypes, [], lambda t: not BACKEND.cannot_run({t})), "0"), DRAWS)
+    drawn = islice(stream(family.cases(space_on(BACKEND, op, 2)), "0"), DRAWS)
     covered = islice(
         (p for p in drawn if entry.covers_calls(p.traits)), INDUCTOR_CASES if uses_inductor(mode) else CASES
     )
     run = Run(seed=0, status="complete", environment={"device": "cpu"})
     writer.write(folder / "run.json", run.model_dump_json())
-    for program in (render(entry.witness, catalog), *covered):
-        facts = {"case": program.id, "op": op, "world_size": 2, "spec": program.spec, "dynamic": "", "dtype": ""}
+    for subject in (family.subject(entry.witness), *covered):
+        facts = {"case": subject.id, "op": op, "world_size": 2, "spec": subject.spec, "dynamic": "", "dtype": ""}
         writer.append(
             folder, writer.RESULTS, Result.model_validate({**facts, "mode": mode, "verdict": "pass", "seconds": 0})
         )

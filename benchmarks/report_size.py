@@ -7,13 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from harness._catalog import load_catalog, shipped_cases
-from harness._draw.strategy import Space, draw_programs
+from harness._families.base import Space
+from harness._families.collective.family import Collectives
 from harness._modes import Verdict
+from harness._search.draws import stream
+from harness._settings import shipped_cases
 from harness._store import writer
 from harness._store.records import Finding, Result, Run
 
@@ -22,27 +25,27 @@ RESULTS = 200_000
 
 def make_run(folder: Path) -> None:
     """Real cases, with their shapes, options and ids mixed anew so that they do not compress too well."""
-    catalog, dice = load_catalog(shipped_cases()), random.Random(0)
-    drawn = [p for op in catalog for p in draw_programs(Space(catalog, op, 3, ["float32"], [], lambda _: True), 20, op)]
+    family, dice = Collectives(shipped_cases()), random.Random(0)
+    drawn = [each for op in family.targets for each in islice(stream(family.cases(Space(op, 3, ["float32"])), op), 20)]
     with (folder / writer.RESULTS).open("w") as results:
         for _ in range(RESULTS):
-            program, other = dice.choice(drawn), dice.choice(drawn)
+            subject, other = dice.choice(drawn), dice.choice(drawn)
             verdict: Verdict = "wrong" if dice.random() < 0.1 else "pass"
             result = Result(
-                case=f"{program.op}-{dice.getrandbits(48):012x}",
-                op=program.op,
+                case=f"{subject.op}-{dice.getrandbits(48):012x}",
+                op=subject.op,
                 mode=dice.choice(["eager", "aot_eager", "inductor"]),
                 dynamic="static",
                 world_size=dice.randint(1, 8),
                 dtype=dice.choice(["float32", "int64", "bool"]),
                 verdict=verdict,
                 seconds=dice.random(),
-                finding=program.op if verdict == "wrong" else None,
+                finding=subject.op if verdict == "wrong" else None,
                 message=f"rank 0: x[{dice.randrange(99)}] is {dice.random()}" * (verdict == "wrong"),
-                spec={**program.spec, "options": other.spec["options"]},
+                spec={**subject.spec, "options": other.spec["options"]},
             )
             results.write(result.model_dump_json() + "\n")
-    for op in catalog:
+    for op in family.targets:
         finding = Finding(
             id=op,
             op=op,

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
@@ -18,31 +18,29 @@ from pathlib import Path
 
 import torch
 
-from harness._case import Call, Case, Shape
-from harness._catalog import Collective, load_catalog, shipped_cases
-from harness._draw.variants import variants
+from harness._families.collective.case import Call, Case
+from harness._families.collective.family import Collectives
 from harness._modes import EAGER, compile_arguments
-from harness._render.builder import render
+from harness._program import prelude
+from harness._program.nodes import Shape
 from harness._session import lifecycle
-from harness._session.bench import Bench
+from harness._session.engine import Engine
+from harness._session.given import Given, run_given
 from harness._session.plan import make_plan
-from harness._session.stored import Stored, rerun
-from harness._settings import Options
+from harness._settings import Options, shipped_cases
 from harness._store.reader import StoredRun
-from harness._worker import prelude
 
 BARE = Path(__file__).with_name("bare.py")
 BASELINE_CASES = 2
 SHAPES_PER_GRAPH = 200
 NIGHTLY = "nightly profile, compiled"
-Catalog = Mapping[str, Collective]
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     mode: str
-    cases: Sequence[Stored]  # the first is the warm-up
+    cases: Sequence[Given]  # the first is the warm-up
     target: int | None = None  # times the baseline
     against_floor: bool = False
 
@@ -52,22 +50,25 @@ def in_this_torch(function: str) -> bool:
     return hasattr(getattr(prelude, module), name)
 
 
-def workloads(catalog: Catalog) -> list[Workload]:
+def workloads(family: Collectives) -> list[Workload]:
     """Each operation that Dynamo traces, with a pointwise op on each side."""
 
-    ops = [op for op in catalog.values() if op.traced and in_this_torch(op.function)]
+    ops = [op for op in family.catalog.values() if op.traced and in_this_torch(op.function)]
     ops = [op for op in ops if "permute" not in op.name]  # that takes only vectors
 
     def cases(shapes: Sequence[Shape], **options: str) -> list[Case]:
         calls = (Call(op.name, shape, {"before": "add", "after": "scale"}) for shape in shapes for op in ops)
-        return [render(Case((call,), options=options), catalog).case or Case(()) for call in calls]
+        return [family.subject(Case((call,), options=options)).case for call in calls]
 
-    def stored(mode: str, plain: Sequence[Case], more: int = 0) -> list[Stored]:
+    def stored(mode: str, plain: Sequence[Case], more: int = 0) -> list[Given]:
         listed = []
         for case in [Case((Call("funcol.all_reduce", (7,), {"after": "add"}),), options=plain[0].options), *plain]:
-            listed.append(Stored(case.id, case.to_json(), mode))
-            others = variants(render(case, catalog), catalog, resize="dynamic" in case.options)
-            listed += [Stored(p.id, p.spec, mode, reused=True) for p in islice(others, more * (len(listed) > 1))]
+            subject = family.subject(case)
+            listed.append(Given(family.name, subject.id, subject.spec, mode))
+            others = family.variants(subject, resize="dynamic" in case.options)
+            listed += [
+                Given(family.name, p.id, p.spec, mode, reused=True) for p in islice(others, more * (len(listed) > 1))
+            ]
         return listed
 
     grid = [(rows, columns) for rows in range(3, 10) for columns in range(10, 24)]
@@ -85,9 +86,9 @@ def workloads(catalog: Catalog) -> list[Workload]:
     ]
 
 
-def bare(cases: Sequence[Stored], catalog: Catalog, folder: Path) -> tuple[float, float]:
+def bare(cases: Sequence[Given], family: Collectives, folder: Path) -> tuple[float, float]:
     """Seconds for the whole torchrun, and for the loop after its first case."""
-    programs = [render(Case.from_json(case.spec), catalog) for case in cases]
+    programs = [family.subject(family.load(case.spec)).source for case in cases]
     work = {
         "programs": [(program.text, case.reused) for program, case in zip(programs, cases, strict=True)],
         "compile": compile_arguments(cases[0].mode, programs[0].dynamic, True, version("torch")),
@@ -105,33 +106,34 @@ def bare(cases: Sequence[Stored], catalog: Catalog, folder: Path) -> tuple[float
     return time.monotonic() - started, float(done.stdout.splitlines()[-1])
 
 
-def harness_seconds(load: Workload, catalog: Catalog, folder: Path) -> float:
-    """Rendering, the oracle, running, judging and storing."""
+def harness_seconds(load: Workload, family: Collectives, folder: Path) -> float:
+    """Building, the oracle, running, judging and storing."""
     os.environ["CONFORM_CACHE"] = str(folder / "cache")
     options = Options(python=sys.executable, world_sizes=[2], modes=[load.mode], out=tempfile.mkdtemp(dir=folder))
     plan = lifecycle.begin(make_plan(options))
-    bench = Bench(plan, catalog, [], 0, print)
+    engine = Engine(plan, {family.name: family}, [], 0, print)
     try:
-        rerun(load.cases[:1], False, bench)
+        run_given(load.cases[:1], False, engine)
         started = time.monotonic()
-        rerun(load.cases[1:], False, bench)
+        run_given(load.cases[1:], False, engine)
         seconds = time.monotonic() - started
     finally:
-        bench.pool.close()
+        engine.executor.pool.close()
     verdicts = [result.verdict for result in StoredRun.open(plan.folder).results()]
     if verdicts != ["pass"] * len(load.cases):
         sys.exit(f"{load.name}: not every case passed, so the times would not compare")
     return seconds
 
 
-def baseline_rate(load: Workload, catalog: Catalog, folder: Path) -> float:
+def baseline_rate(load: Workload, family: Collectives, folder: Path) -> float:
     if load.mode == "inductor":
-        bare(load.cases[:1], catalog, folder)  # the first compile on an empty cache is not counted
+        bare(load.cases[:1], family, folder)  # the first compile on an empty cache is not counted
     graphs = [case for case in load.cases[1:] if not case.reused][:BASELINE_CASES]
-    return len(graphs) / sum(bare([case], catalog, folder)[0] for case in graphs)
+    return len(graphs) / sum(bare([case], family, folder)[0] for case in graphs)
 
 
 def print_nightly(budget: str, baseline: float, folder: Path) -> None:
+    """Only cases that count: valid, not empty, and with their values compared in a compiled mode."""
     flags = ["--profile=nightly", f"--budget={budget}", "--world-sizes=2", "--seed=1", f"--out={folder / 'nightly'}"]
     command = [sys.executable, "-m", "harness", "run", *flags, f"--python={sys.executable}"]
     subprocess.run(command, stdout=subprocess.DEVNULL, env={**os.environ, "CONFORM_CACHE": str(folder / "cache")})
@@ -139,7 +141,7 @@ def print_nightly(budget: str, baseline: float, folder: Path) -> None:
     compiled = {
         (result.case, result.mode): result.reused
         for result in stored.results()
-        if result.mode != EAGER and result.reused != "data" and result.verdict not in ("unsupported", "unknown")
+        if result.mode != EAGER and result.reused != "data" and result.counts
     }
     count, shapes = len(compiled), sum(map(bool, compiled.values()))
     rate = count / stored.run.seconds
@@ -153,23 +155,23 @@ def main() -> None:
     parser.add_argument("--budget", default="5m", help="of the nightly-profile run")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    catalog, baselines = load_catalog(shipped_cases()), dict[str, float]()
+    family, baselines = Collectives(shipped_cases()), dict[str, float]()
     print(f"{'cases per second':<26}{'cases':>6}{'baseline':>10}{'floor':>9}{'harness':>9}  result")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        loads = workloads(catalog)
+        loads = workloads(family)
         for load in (load for load in loads if arguments.only in load.name):
             count = len(load.cases) - 1
-            baseline = baseline_rate(load, catalog, folder / "baseline")
+            baseline = baseline_rate(load, family, folder / "baseline")
             baselines.setdefault(load.mode, baseline)
-            floor = count / bare(load.cases, catalog, folder / "floor")[1]
-            rate = count / harness_seconds(load, catalog, folder)
+            floor = count / bare(load.cases, family, folder / "floor")[1]
+            rate = count / harness_seconds(load, family, folder)
             results = [f"{rate / baseline:.0f} x the baseline" + f" (target {load.target})" * bool(load.target)]
             results.append(f"{rate / floor:.0%} of the floor" + " (target 85%)" * load.against_floor)
             print(f"{load.name:<26}{count:>6}{baseline:>10.3f}{floor:>9.2f}{rate:>9.2f}  {'; '.join(results)}")
         if arguments.only in NIGHTLY:
             static = next(load for load in loads if load.mode == "inductor")
-            baseline = baselines.get("inductor") or baseline_rate(static, catalog, folder / "baseline")
+            baseline = baselines.get("inductor") or baseline_rate(static, family, folder / "baseline")
             print_nightly(arguments.budget, baseline, folder)
 
 

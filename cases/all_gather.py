@@ -11,7 +11,7 @@ AUTOGRAD = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/nn/fu
 @collective("dist.all_gather", doc=DOC, traced=True)
 def in_place(call: Site) -> None:
     shapes = [call.shape] * call.size
-    if call.shape and call.size > 1 and call.choose("sizes", ["even", "uneven"], 0.12) == "uneven":
+    if call.shape and call.size > 1 and call.choose("sizes", ["even", "uneven"]) == "uneven":
         shapes = [(call.shape[0] + rank, *call.shape[1:]) for rank in range(call.size)]
         call.may_refuse("uneven list gathers", r"variable size all_gather|invalid tensor size at index", untraced=True)
     x = call.input(shapes)

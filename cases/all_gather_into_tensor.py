@@ -15,6 +15,6 @@ DOC = "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.a
 )
 def in_place(call: Site) -> None:
     x = call.input()
-    stack = not call.shape or call.choose("form", ["concat", "stack"], 0.35) == "stack"
+    stack = not call.shape or call.choose("form", ["concat", "stack"]) == "stack"
     gathered = torch.stack(list(x.ranks)) if stack else torch.cat(list(x.ranks))
     call.run(call.output(gathered, checks=["dtype", "extra_dim", "longer"]), x)

@@ -13,7 +13,7 @@ def exchange(call: Site) -> tuple[object, list[torch.Tensor], list[str]]:
     """The input, each rank's result, and the output and input split sizes as arguments."""
     rows, *rest = call.shape or (1,)
     ranks = range(call.size)
-    splits = call.choose("splits", ["implicit", "even", "uneven"], 0.6)
+    splits = call.choose("splits", ["implicit", "even", "uneven"])
     sent = [[rows + ((i + 2 * j) % 3 - 1 if splits == "uneven" and rows else 0) for j in ranks] for i in ranks]
     x = call.input([(sum(sizes), *rest) for sizes in sent])
     pieces = [tensor.split(sizes) for tensor, sizes in zip(x.ranks, sent, strict=True)]

@@ -11,7 +11,7 @@ SOURCE = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/distrib
 def coalesced(call: Site) -> None:
     if not call.shape:
         call.skip("0-d tensors cannot be concatenated")
-    inner = call.choose("inner", ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"], 0.67)
+    inner = call.choose("inner", ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"])
     op = [] if inner == "all_gather_into_tensor" else [call.reduction()]
     scattered = inner == "reduce_scatter_tensor"
     xs = call.inputs([call.scaled(), (call.size,)] if scattered else [call.shape, (3,)])
@@ -23,7 +23,7 @@ def coalesced(call: Site) -> None:
         else:
             out = [call.output(call.reduce(each).tensor_split(call.size) if scattered else torch.cat(each)).name]
         lines.append(f"    dist.{inner}({', '.join([*out, f'{xs}[{index}]', *op])}, group={group})")
-    if call.choose("async", ["no", "yes"], 0.3) == "yes":
+    if call.choose("async", ["no", "yes"]) == "yes":
         call.lines(f"with dist._coalescing_manager({group}, async_ops=True) as manager:", *lines, "manager.wait()")
     else:
         call.lines(f"with dist._coalescing_manager({group}):", *lines)

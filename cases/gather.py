@@ -25,7 +25,7 @@ def autograd(call: Site) -> None:
 @collective("dist.gather_into_tensor", doc=DOC + "_single", also=["dist.gather_single"])
 def into_tensor(call: Site) -> None:
     x, root = call.input(), call.root()
-    stack = not call.shape or call.choose("form", ["concat", "stack"], 0.35) == "stack"
+    stack = not call.shape or call.choose("form", ["concat", "stack"]) == "stack"
     gathered = torch.stack(list(x.ranks)) if stack else torch.cat(list(x.ranks))
     outs = call.outputs([gathered], only=root)
     call.run(x, f"{outs} and {outs}[0]", call.peer("dst", root))

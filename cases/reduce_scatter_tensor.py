@@ -14,7 +14,7 @@ FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_fu
 )
 def in_place(call: Site) -> None:
     op = call.reduction()
-    stack = not call.shape or call.choose("form", ["concat", "stack"], 0.35) == "stack"
+    stack = not call.shape or call.choose("form", ["concat", "stack"]) == "stack"
     x = call.input((call.size, *call.shape) if stack else call.scaled())
     blocks = call.reduce(x.ranks).reshape(call.size, *call.shape).unbind()
     call.run(call.output(blocks, checks=["dtype", "extra_dim", "longer"]), x, op)

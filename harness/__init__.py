@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness import fixes
-    from harness._catalog import collective
     from harness._errors import ConformError
-    from harness._render.site import Site
+    from harness._families.collective.catalog import collective
+    from harness._families.collective.site import Site
     from harness._store.table import load
 
 __all__ = ["ConformError", "Site", "collective", "fixes", "load"]
 
 _HOMES = {
     "ConformError": "_errors",
-    "Site": "_render.site",
-    "collective": "_catalog",
+    "Site": "_families.collective.site",
+    "collective": "_families.collective.catalog",
     "load": "_store.table",
 }
 

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -20,6 +21,12 @@ PROFILES = {
 DOCTOR_LIMIT = 420
 
 
+def shipped_cases() -> Path:
+    package = Path(__file__).resolve().parent
+    in_wheel = package / "_cases"
+    return in_wheel if in_wheel.is_dir() else package.parent / "cases"
+
+
 def fresh_seed() -> int:
     return secrets.randbelow(10**9)
 
@@ -33,6 +40,7 @@ class Options:
     python: str | None = None
     world_sizes: list[int] | None = None
     modes: list[str] | None = None
+    families: list[str] | None = None
     keyword: str | None = None
     jobs: str | None = None
     profile: str = "quick"
@@ -63,13 +71,14 @@ class Plan:
     options: Options
     python: str
     device: str
-    transport: str
+    backend: str
     world_sizes: list[int]
     modes: list[str]
     seed: int
     timeout: float
     budget: float | None
     limit: float | None
+    pace: float  # scales the number of cases in a run without a budget
     jobs: int
     cases: str
     known: str | None

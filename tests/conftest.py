@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from harness._catalog import load_catalog, shipped_cases
+from harness._families.collective.family import Collectives
+from harness._families.subject import identify
+from harness._settings import shipped_cases
 from harness._store import writer
 from harness._store.records import Result, Run
 
@@ -56,13 +58,17 @@ def conform(*arguments, out=None, env=None, cwd=ROOT, timeout=900):
     return Finished(done.returncode, done.stdout, done.stderr, out)
 
 
+def case_id(case):
+    return identify(case.calls[-1].op, case.to_json())
+
+
 def stored_run(folder, cases, device="cpu"):
     """A run folder that holds these (case, mode) pairs, for --cases-from."""
     folder.mkdir()
     run = Run(seed=0, status="complete", environment={"torch": "2", "device": device, "backend": ""})
     (folder / "run.json").write_text(run.model_dump_json())
     for case, mode in cases:
-        facts = {"case": case.id, "op": case.calls[-1].op, "world_size": case.world_size, "spec": case.to_json()}
+        facts = {"case": case_id(case), "op": case.calls[-1].op, "world_size": case.world_size, "spec": case.to_json()}
         result = Result(**facts, mode=mode, dynamic="", dtype="", verdict="pass", seconds=0)
         writer.append(folder, writer.RESULTS, result)
     return folder
@@ -82,8 +88,8 @@ def torchrun(script, *arguments, cwd=None, python=sys.executable):
 
 
 @pytest.fixture(scope="session")
-def catalog():
-    return load_catalog(shipped_cases())
+def family():
+    return Collectives(shipped_cases())
 
 
 @pytest.fixture(scope="session")

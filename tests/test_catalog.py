@@ -18,8 +18,8 @@ REASONS = {
 }
 
 
-def test_no_collective_is_forgotten(catalog):
-    covered = {name for op in catalog.values() for name in (op.function, *op.also)}
+def test_no_collective_is_forgotten(family):
+    covered = {name for op in family.catalog.values() for name in (op.function, *op.also)}
     found = set(subprocess.check_output([UNDER_TEST, ROOT / "tests" / "list_collectives.py"], text=True).split())
     assert len(found) > 50
     assert not {name for name in found - covered if not any(fnmatchcase(name, glob) for glob in REASONS)}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from conftest import PLANTED, ROOT, conform, run_script, stored_run
-from harness._case import Call, Case
+from conftest import PLANTED, ROOT, case_id, conform, run_script, stored_run
+from harness._families.collective.case import Call, Case
 from harness._triage.known import load_known
 
 ENTRIES = {entry.id: entry for entry in load_known(ROOT / "cases" / "known.toml")}
@@ -21,7 +21,7 @@ def rerun(folder, cases, *flags, mode="eager", env=None):
 
 def fate(done, case):
     """The verdict, and the state of the finding that it went to."""
-    result = next(result for result in done.results if result["case"] == case.id)
+    result = next(result for result in done.results if result["case"] == case_id(case))
     return result["verdict"], done.findings[result["finding"]]["state"] if result["finding"] else None
 
 

@@ -1,67 +1,77 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from harness._case import Call, Case
+from harness._families.collective.case import Call, Case
 from harness._judge.verdict import as_reported, judge
-from harness._render.builder import render
-from harness._render.program import Refusal
-from harness._run.outcome import Outcome
+from harness._program.nodes import Refusal
+from harness._program.prelude import mismatches
 from harness._worker.execute import _pack, _snapshot
-from harness._worker.prelude import mismatches
+from harness._worker.outcome import Outcome
 
 
 @pytest.fixture
-def program(catalog):
-    return render(Case((Call("dist.all_reduce", (2, 2)),)), catalog)
+def subject(family):
+    return family.subject(Case((Call("dist.all_reduce", (2, 2)),)))
 
 
-def outcome(program, change=lambda tensor: tensor, graphs=1):
+def refusing(subject, pattern):
+    return replace(subject.expected, refusals=(Refusal("why", pattern),))
+
+
+def outcome(subject, change=lambda tensor: tensor, graphs=1):
     replies = {}
-    for rank, (expected,) in enumerate(program.expected):
+    for rank, (expected,) in enumerate(subject.expected.values):
         seen = {name: _pack(*_snapshot(change(e.value.clone()) if rank else e.value)) for name, e in expected.items()}
-        replies[rank] = {"status": "returned", "calls": [seen], "graphs": [graphs], "error": None}
+        replies[rank] = {"status": "returned", "rounds": [seen], "graphs": [graphs], "error": None}
     return Outcome(replies)
 
 
-def test_a_mismatch_names_rank_tensor_index_and_values(program):
-    judgement = judge(program, outcome(program, lambda t: t.index_fill(0, torch.tensor(1), 0)), [], needs_graph=False)
+def test_a_mismatch_names_rank_tensor_index_and_values(subject):
+    judgement = judge(
+        subject.expected, outcome(subject, lambda t: t.index_fill(0, torch.tensor(1), 0)), needs_graph=False
+    )
     assert judgement.message == "rank 1: x[1, 0] is 0.0, expected 16.0; 2 of 4 elements differ"
 
 
 @pytest.mark.parametrize("change", [torch.Tensor.double, torch.Tensor.flatten, lambda t: t.nextafter(t + 1)])
-def test_dtype_shape_and_the_last_bit_count(program, change):
-    assert judge(program, outcome(program, change), [], needs_graph=False).verdict == "wrong"
+def test_dtype_shape_and_the_last_bit_count(subject, change):
+    assert judge(subject.expected, outcome(subject, change), needs_graph=False).verdict == "wrong"
 
 
 @pytest.mark.parametrize(("replays", "verdict"), [((1, 1), "pass"), ((1, 0), "unsupported")])
-def test_cuda_graphs_pass_only_if_every_rank_replayed_one(program, replays, verdict):
-    seen = outcome(program)
+def test_cuda_graphs_pass_only_if_every_rank_replayed_one(subject, replays, verdict):
+    seen = outcome(subject)
     for rank, count in enumerate(replays):
         seen.replies[rank]["replays"] = count
-    assert as_reported(program, "inductor_cudagraphs", judge(program, seen, [], needs_graph=True)).verdict == verdict
+    assert (
+        as_reported(subject.expected, "inductor_cudagraphs", judge(subject.expected, seen, needs_graph=True)).verdict
+        == verdict
+    )
 
 
-def test_nothing_passes_by_default(program):
-    assert judge(program, outcome(program), [], needs_graph=True).verdict == "pass"
-    assert judge(program, outcome(program, graphs=0), [], needs_graph=True).verdict == "unknown"
-    short = outcome(program)
+def test_nothing_passes_by_default(subject):
+    assert judge(subject.expected, outcome(subject), needs_graph=True).verdict == "pass"
+    assert judge(subject.expected, outcome(subject, graphs=0), needs_graph=True).verdict == "unknown"
+    short = outcome(subject)
     del short.replies[1]
-    assert judge(program, short, [], needs_graph=False).verdict == "unknown"
+    assert judge(subject.expected, short, needs_graph=False).verdict == "unknown"
 
 
 @pytest.mark.parametrize(
     ("message", "verdict"), [("no int16", "unsupported"), ("boom", "error"), ("No space left", "unknown")]
 )
-def test_only_the_stated_refusal_is_excused(program, message, verdict):
-    raised = outcome(program)
+def test_only_the_stated_refusal_is_excused(subject, message, verdict):
+    raised = outcome(subject)
     error = {"type": "RuntimeError", "message": message, "where": "", "traceback": "", "from_tracing": False}
     raised.replies[1] |= {"status": "raised", "error": error}
-    assert judge(program, raised, [Refusal("why", "int16")], needs_graph=False).verdict == verdict
+    assert judge(refusing(subject, "int16"), raised, needs_graph=False).verdict == verdict
 
 
-def raising(program, *errors):
+def raising(subject, *errors):
     """Each rank raises its (type, message); None returns and "stuck" never answers."""
-    result = outcome(program)
+    result = outcome(subject)
     for rank, error in enumerate(errors):
         if error == "stuck":
             del result.replies[rank]
@@ -90,28 +100,28 @@ CHECK = "ValueError", "wrong dtype"
         (("RuntimeError", "Connection closed by peer"), "error"),
     ],
 )
-def test_every_rank_must_reject_on_purpose(catalog, other, verdict):
-    invalid = render(Case((Call("dist.all_gather_into_tensor", options={"invalid": "dtype"}),)), catalog)
-    assert judge(invalid, raising(invalid, CHECK, other), [], needs_graph=False).verdict == verdict
+def test_every_rank_must_reject_on_purpose(family, other, verdict):
+    invalid = family.subject(Case((Call("dist.all_gather_into_tensor", options={"invalid": "dtype"}),)))
+    assert judge(invalid.expected, raising(invalid, CHECK, other), needs_graph=False).verdict == verdict
 
 
-def test_one_ranks_refusal_does_not_excuse_anothers_error(program):
-    both = raising(program, ("RuntimeError", "no int16"), ("RuntimeError", "boom"))
-    assert judge(program, both, [Refusal("why", "int16")], needs_graph=False).message == "RuntimeError: boom"
+def test_one_ranks_refusal_does_not_excuse_anothers_error(subject):
+    both = raising(subject, ("RuntimeError", "no int16"), ("RuntimeError", "boom"))
+    assert judge(refusing(subject, "int16"), both, needs_graph=False).message == "RuntimeError: boom"
 
 
 @pytest.mark.parametrize(
     ("source", "name", "makers"),
     [({}, "y", (0,)), ({}, "x2", (1,)), ({"source": "previous"}, "y", (1, 0)), ({"source": "previous"}, "x", (0,))],
 )
-def test_a_mismatch_names_the_collective_that_made_the_value(catalog, source, name, makers):
+def test_a_mismatch_names_the_collective_that_made_the_value(family, source, name, makers):
     calls = Call("funcol.all_reduce"), Call("dist.all_reduce", options=source)
-    program = render(Case(calls), catalog)
-    recorded = outcome(program)
-    recorded.replies[1]["calls"][0][name] = _pack(*_snapshot(torch.zeros(2)))
-    judgement = judge(program, recorded, [], needs_graph=False)
+    subject = family.subject(Case(calls))
+    recorded = outcome(subject)
+    recorded.replies[1]["rounds"][0][name] = _pack(*_snapshot(torch.zeros(2)))
+    judgement = judge(subject.expected, recorded, needs_graph=False)
     assert [mismatch.makers for mismatch in judgement.mismatches] == [makers]
-    assert judgement.message.startswith(f"rank 1, collective {makers[0] + 1} ({calls[makers[0]].op}): {name}[0]")
+    assert judgement.message.startswith(f"rank 1, call {makers[0] + 1} ({calls[makers[0]].op}): {name}[0]")
 
 
 def test_special_values():

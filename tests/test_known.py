@@ -5,10 +5,9 @@ import pytest
 
 from conftest import ROOT, conform, stored_run
 from harness import ConformError, fixes
-from harness._case import Call, Case
+from harness._families.collective.case import Call, Case
 from harness._judge.compare import Mismatch
 from harness._judge.verdict import Judgement
-from harness._render.builder import render
 from harness._triage.failure import Failure
 from harness._triage.findings_doc import findings_doc
 from harness._triage.known import load_known
@@ -20,10 +19,10 @@ STEPPED = next(entry for entry in ENTRIES if entry.id == "dist.all_reduce-eager-
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
-def test_each_entry_has_a_witness_and_a_remedy(entry, catalog):
-    program = render(entry.witness, catalog)
-    assert program.case == entry.witness
-    assert entry.covers_calls(program.traits)
+def test_each_entry_has_a_witness_and_a_remedy(entry, family):
+    subject = family.subject(entry.witness)
+    assert subject.case == entry.witness
+    assert entry.covers_calls(subject.traits)
     assert entry.fix in fixes.available() or entry.workaround
     assert entry.basis
     assert entry.seen_on or entry.unconfirmed
@@ -108,11 +107,11 @@ class Scripted:
     def __init__(self, stepped, cured):
         self.stepped, self.cured = stepped, cured
 
-    def trial(self, program, mode):
-        return self.stepped if "layout" in program.case.calls[0].options and not program.patch else self.cured
+    def trial(self, subject, mode):
+        return self.stepped if "layout" in subject.case.calls[0].options and not subject.patch else self.cured
 
-    def matcher(self, catalog):
-        return Matcher(self, catalog, stands=lambda entry: True, is_draft=lambda entry: False)
+    def matcher(self, family):
+        return Matcher(self, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: False)
 
 
 def wrong(role="result", text=""):
@@ -130,19 +129,19 @@ def wrong(role="result", text=""):
         ("input", Judgement("pass"), False),
     ],
 )
-def test_only_a_cured_case_that_is_right_excuses_a_failure(catalog, role, cured, known):
-    program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)), catalog)
+def test_only_a_cured_case_that_is_right_excuses_a_failure(family, role, cured, known):
+    subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)))
     entry = STEPPED.model_copy(update={"predicts": {}})
-    account = Scripted(wrong(role), cured).matcher(catalog).explain(Failure(program, "eager", wrong(role)), [entry])
+    account = Scripted(wrong(role), cured).matcher(family).explain(Failure(subject, "eager", wrong(role)), [entry])
     assert account.entries == ((entry,) if known else ())
 
 
 @pytest.mark.parametrize(("text", "known"), [("x has shape (3,), expected (2,)", True), ("x[0] is 1", False)])
-def test_wrong_values_excuse_no_later_error(catalog, text, known):
-    program = render(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)), catalog)
+def test_wrong_values_excuse_no_later_error(family, text, known):
+    subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)))
     entry = STEPPED.model_copy(update={"predicts": {}, "fix": ""})
-    matcher = Scripted(wrong(text=text), Judgement("pass")).matcher(catalog)
-    assert (matcher.explain_consequence(Failure(program, "eager", Judgement("error")), [entry]) is entry) == known
+    matcher = Scripted(wrong(text=text), Judgement("pass")).matcher(family)
+    assert (matcher.explain_consequence(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
 
 
 def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):

@@ -86,12 +86,12 @@ def test_a_quick_run_past_its_limit_is_not_green(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, needs_xla])])
-def test_the_doctor_passes(device, catalog, tmp_path):
+def test_the_doctor_passes(device, family, tmp_path):
     python = XLA_PYTHON if device == "xla" else UNDER_TEST
     done = conform("doctor", "--deep", "--device", device, "--python", python, out=tmp_path / "run")
     assert done.code == 0, done.out + done.err
     assert "ok      the workers recover from a hang" in done.out
-    wanted = {(op, mode) for op in catalog for mode in done.run["settings"]["modes"]}
+    wanted = {(op, mode) for op in family for mode in done.run["settings"]["modes"]}
     assert {(result["op"], result["mode"]) for result in done.results} == wanted
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from conftest import PLANTED, conform, stored_run
 from harness._backends import make_backend
-from harness._case import Call, Case
-from harness._render.builder import render
+from harness._families.collective.case import Call, Case
 
 STANDIN = ["--device", "cuda", "--preload", PLANTED / "cuda_standin.py"]
 NEWER_WORDING = "Unsupported tensor data type for NCCL: "
@@ -68,8 +67,8 @@ def test_the_doctor_says_what_the_standin_lacks(tmp_path):
     assert "pass" not in {r["verdict"] for r in done.results if r["mode"] == "inductor_cudagraphs"}
 
 
-@pytest.mark.parametrize("transport", ["nccl", "vendor"])
-def test_only_gloo_gets_an_all_to_all_of_the_wrong_dtype(transport, catalog):
-    (traits,) = render(Case((Call("dist.all_to_all_single", options={"invalid": "dtype"}),)), catalog).traits
-    assert make_backend("cuda", transport).cannot_run(traits)
+@pytest.mark.parametrize("backend", ["nccl", "vendor"])
+def test_only_gloo_gets_an_all_to_all_of_the_wrong_dtype(backend, family):
+    (traits,) = family.subject(Case((Call("dist.all_to_all_single", options={"invalid": "dtype"}),))).traits
+    assert make_backend("cuda", backend).cannot_run(traits)
     assert not make_backend("cuda", "gloo").cannot_run(traits)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from harness._case import Case
-from harness._catalog import load_catalog, shipped_cases
-from harness._render.builder import render
+from harness._families.collective.case import Case
+from harness._families.collective.family import Collectives
+from harness._settings import shipped_cases
 
 PINNED = Path(__file__).with_name("pinned.jsonl")
 
@@ -30,23 +30,24 @@ def spelled(expected):
     return value, expected.role, expected.rtol, expected.signed
 
 
-def pin(spec, catalog):
-    program = render(Case.from_json(spec), catalog)
-    values = [[{name: spelled(each) for name, each in seen.items()} for seen in rank] for rank in program.expected]
-    expected = repr((values, program.must_reject, program.rejecting))
-    return {"id": program.id, "source": digest(program.text), "expected": digest(expected), "spec": spec}
+def pin(spec, family):
+    subject = family.subject(Case.from_json(spec))
+    oracle = subject.expected
+    values = [[{name: spelled(each) for name, each in seen.items()} for seen in rank] for rank in oracle.values]
+    expected = repr((values, oracle.must_reject, oracle.rejecting))
+    return {"id": subject.id, "source": digest(subject.source.text), "expected": digest(expected), "spec": spec}
 
 
 def pinned():
     return [json.loads(line) for line in PINNED.read_text().splitlines()]
 
 
-def test_stored_cases_keep_their_source_and_expected_values(catalog):
+def test_stored_cases_keep_their_source_and_expected_values(family):
     pins = pinned()
     assert len(pins) > 400
-    assert [pin(each["spec"], catalog) for each in pins] == pins
+    assert [pin(each["spec"], family) for each in pins] == pins
 
 
 if __name__ == "__main__":
-    shipped = load_catalog(shipped_cases())
+    shipped = Collectives(shipped_cases())
     PINNED.write_text("".join(json.dumps(pin(each["spec"], shipped)) + "\n" for each in pinned()))

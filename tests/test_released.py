@@ -11,11 +11,10 @@ import shutil
 
 import harness
 from conftest import ROOT, conform
-from harness._case import Call, Case
-from harness._catalog import load_catalog
 from harness._cli.main import _parser
 from harness._cli.matrix import Matrix, jobs
-from harness._render.builder import render
+from harness._families.collective.case import Call, Case
+from harness._families.collective.family import Collectives
 from harness._store.reader import StoredRun
 from harness._triage.known import load_known
 from harness._userfile import read_toml
@@ -60,16 +59,17 @@ def test_a_run_opens_whole(tmp_path):
     assert not stored.warnings
 
 
-def test_stored_cases_keep_their_options_and_ids(catalog):
+def test_stored_cases_keep_their_options_and_ids(family):
     for result in StoredRun.open(RELEASED / "run").results():
-        assert render(Case.from_json(result.spec), catalog).id == result.case
+        assert family.subject(Case.from_json(result.spec)).id == result.case
 
 
 def test_files_that_users_wrote_load():
-    catalog = load_catalog(RELEASED / "cases")
-    assert "dist.broadcast(x, src=1)" in render(Case((Call("dist.broadcast", options={"root": 1}),)), catalog).text
+    family = Collectives(RELEASED / "cases")
+    subject = family.subject(Case((Call("dist.broadcast", options={"root": 1}),)))
+    assert "dist.broadcast(x, src=1)" in subject.source.text
     (entry,) = load_known(RELEASED / "cases" / "known.toml")
-    assert entry.covers_calls(render(entry.witness, catalog).traits)
+    assert entry.covers_calls(family.subject(entry.witness).traits)
     names = [job.name for job in jobs(read_toml(RELEASED / "matrix.toml", Matrix))]
     assert names == ["cpu-gloo-2.13.0", "cpu-gloo-2.13.0-fix", "cuda-2.16.0", "cuda-nightly"]
 

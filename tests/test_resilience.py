@@ -13,7 +13,7 @@ import pytest
 
 from conftest import Finished, command, conform, stored_run
 from harness._cache import prune_compile_caches
-from harness._case import Call, Case
+from harness._families.collective.case import Call, Case
 from harness._run.scratch import Scratch
 
 BRIEF = ["-k", "dist.broadcast[world2]", "--modes", "eager", "--world-sizes", "2"]

@@ -5,9 +5,7 @@ from itertools import islice
 import pytest
 
 from conftest import conform, run_script, stored_run
-from harness._case import Call, Case
-from harness._draw.variants import variants
-from harness._render.builder import render
+from harness._families.collective.case import Call, Case
 
 # The graph keeps the first length that it saw, as one with a missing guard would.
 STALE = """
@@ -30,21 +28,21 @@ OutputGraph.call_user_compiler = stale
 """
 
 
-def dynamic_program(catalog, shape):
-    return render(Case((Call("funcol.all_reduce", shape),), options={"dynamic": "dynamic"}), catalog)
+def dynamic_subject(family, shape):
+    return family.subject(Case((Call("funcol.all_reduce", shape),), options={"dynamic": "dynamic"}))
 
 
-def test_variants_are_distinct_and_keep_what_a_dynamic_graph_assumes(catalog):
-    first = dynamic_program(catalog, (3, 1, 3, 4))
-    shapes = [program.case.calls[0].shape for program in islice(variants(first, catalog, resize=True), 20)]
+def test_variants_are_distinct_and_keep_what_a_dynamic_graph_assumes(family):
+    first = dynamic_subject(family, (3, 1, 3, 4))
+    shapes = [subject.case.calls[0].shape for subject in islice(family.variants(first, resize=True), 20)]
     assert len(set(shapes)) == 20
     assert all(a == c != d and b == 1 and min(a, d) > 1 for a, b, c, d in shapes)
 
 
 @pytest.mark.slow
-def test_a_fault_that_needs_the_earlier_case_gets_a_repro_with_both(catalog, tmp_path):
+def test_a_fault_that_needs_the_earlier_case_gets_a_repro_with_both(family, tmp_path):
     (tmp_path / "stale.py").write_text(STALE)
-    source = stored_run(tmp_path / "cases", [(dynamic_program(catalog, (n,)).case, "aot_eager") for n in (3, 5)])
+    source = stored_run(tmp_path / "cases", [(dynamic_subject(family, (n,)).case, "aot_eager") for n in (3, 5)])
     first, second = (source / "results.jsonl").read_text().splitlines(keepends=True)
     (source / "results.jsonl").write_text(first + second.replace('"reused":""', '"reused":"shapes"'))
     flags = ["--cases-from", source, "--modes", "aot_eager", "--preload", tmp_path / "stale.py"]

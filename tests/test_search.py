@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from conftest import PLANTED, ROOT, Finished, conform, run_script
-from harness._session.shares import cases_owed
+from harness._search.shares import cases_owed
 
 COMPILED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 EAGER = "dist.all_gather_into_tensor-eager-error-form_stack"

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, conform, stored_run
-from harness._case import Call, Case
+from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, case_id, conform, stored_run
+from harness._families.collective.case import Call, Case
 from harness._run.probe import probe
 from harness._triage.known import load_known
 
@@ -91,5 +91,5 @@ def test_workarounds_pass(backend, tmp_path):
     flags += ["--strict", "--cases-from", stored_run(tmp_path / "cases", cases)]
     done = conform("run", *flags, out=tmp_path / "run", env={"STANDIN_LOG": str(tmp_path / "log")})
     assert done.code == 0, done.out + done.err
-    assert len(done.results) == len({(case.id, mode) for case, mode in cases})
+    assert len(done.results) == len({(case_id(case), mode) for case, mode in cases})
     assert {result["verdict"] for result in done.results} <= {"pass", "graph-break"}

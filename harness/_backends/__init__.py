@@ -10,6 +10,6 @@ DEVICES = ("cpu", "cuda", "xla", "tpu")
 _KINDS: dict[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda, "xla": XlaOnCpu, "tpu": Tpu}
 
 
-def make_backend(device: str, transport: str | None) -> Backend:
+def make_backend(device: str, name: str | None) -> Backend:
     """`xla` means XLA on CPU here: the probe turns it into `tpu` where there is one."""
-    return _KINDS[device](transport)
+    return _KINDS[device](name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from harness._traits import all_hold
+from harness._patterns import all_hold
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Capability:
     always: bool = False
 
 
-def warm_compiler(backend: str, device: Any = "cpu") -> str:
+def warm_compiler(compiler: str, device: Any = "cpu") -> str:
     """Pay the compiler's start-up costs outside any case. Gives the error, if it cannot compile at all.
 
     No gradient is involved: autograd's threads do not survive a fork.
@@ -42,14 +42,14 @@ def warm_compiler(backend: str, device: Any = "cpu") -> str:
     import torch
     import torch._dynamo
 
-    import harness._worker.prelude  # noqa: F401
+    import harness._program.prelude  # noqa: F401
 
     def increment(x: torch.Tensor) -> torch.Tensor:
         return x + 1
 
     try:
         # The first call that Dynamo inlines makes it import much of torch.distributed.tensor.
-        torch.compile(lambda x: increment(x), backend=backend, dynamic=True)(torch.ones(2, device=device))
+        torch.compile(lambda x: increment(x), backend=compiler, dynamic=True)(torch.ones(2, device=device))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     finally:
@@ -58,9 +58,11 @@ def warm_compiler(backend: str, device: Any = "cpu") -> str:
 
 
 class Backend:
-    name: str
+    """A torch.distributed backend, by `name`, on one kind of device."""
+
+    device: str  # as --device names it
     device_type: str
-    default_transport: str
+    default_name: str
     launcher = "processes"  # the template that starts a repro's ranks
     modes: tuple[str, ...] = ("eager", "aot_eager", "inductor")
     nightly_modes: tuple[str, ...] = ("inductor_reorder",)
@@ -75,14 +77,14 @@ class Backend:
     reuses_graphs = True  # other data and sizes through a compiled graph are cheap
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
-    def __init__(self, transport: str | None) -> None:
-        self.transport = transport or self.default_transport
+    def __init__(self, name: str | None) -> None:
+        self.name = name or self.default_name
 
     # In the driver.
 
     @property
     def label(self) -> str:
-        return f"{self.transport} on {self.device_type}"
+        return f"{self.name} on {self.device_type}"
 
     def capabilities(self) -> Sequence[Capability]:
         return ()
@@ -136,9 +138,7 @@ class Backend:
 
         device = self.select_device()
         # The driver owns every deadline; torch's own would turn a hang into an error or an abort.
-        dist.init_process_group(
-            self.transport, store=store, rank=rank, world_size=world_size, timeout=timedelta(hours=2)
-        )
+        dist.init_process_group(self.name, store=store, rank=rank, world_size=world_size, timeout=timedelta(hours=2))
         return device
 
     def warm_device(self, device: Any, modes: Sequence[str]) -> None:

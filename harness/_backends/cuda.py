@@ -1,4 +1,4 @@
-"""CUDA tensors: NCCL with one rank for each GPU, or another transport with ranks sharing GPUs."""
+"""CUDA tensors: NCCL with one rank for each GPU, or another backend with ranks sharing GPUs."""
 
 import os
 import warnings
@@ -23,28 +23,28 @@ GLOO_ON_CUDA = (
 
 
 class Cuda(Backend):
-    name = device_type = "cuda"
-    default_transport = "nccl"
+    device = device_type = "cuda"
+    default_name = "nccl"
     nightly_modes: tuple[str, ...] = ("inductor_reorder", "inductor_cudagraphs")
     slowness = 4.0  # a group's first call sets up its communicator
     costly_groups = True  # a communicator takes seconds, and so does a new worker's start on its GPU
 
-    def __init__(self, transport: str | None) -> None:
-        super().__init__(transport)
-        self._exclusive = self.transport != "gloo"
-        self.has_flight_recorder = self.transport == "nccl"
-        if self.transport == "nccl":
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name)
+        self._exclusive = self.name != "gloo"
+        self.has_flight_recorder = self.name == "nccl"
+        if self.name == "nccl":
             self.dtypes = (*COMMON_DTYPES, "int16", "float8_e4m3fn", "float8_e5m2")
         else:
             self.nightly_modes = ("inductor_reorder",)  # only NCCL can be captured in a CUDA graph
 
     def capabilities(self) -> Sequence[Capability]:
-        return {"nccl": NCCL, "gloo": GLOO_ON_CUDA}.get(self.transport, VENDOR)
+        return {"nccl": NCCL, "gloo": GLOO_ON_CUDA}.get(self.name, VENDOR)
 
     def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
         if asked and self._exclusive and max(asked) > devices:
             raise Unusable(
-                f"{max(asked)} ranks of {self.transport} need as many GPUs, and there are {devices}; "
+                f"{max(asked)} ranks of {self.name} need as many GPUs, and there are {devices}; "
                 "lower --world-sizes, or share GPUs with --backend gloo"
             )
         fitting = [size for size in profile if size <= devices or not self._exclusive]
@@ -83,7 +83,7 @@ class Cuda(Backend):
             "gpu": torch.cuda.get_device_name(0),
             "cuda": torch.version.cuda,
         }
-        if self.transport == "nccl":
+        if self.name == "nccl":
             if not dist.is_nccl_available():
                 raise Unusable("this torch was built without NCCL; use another build, or --backend gloo")
             facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
@@ -121,7 +121,7 @@ class Cuda(Backend):
         device = super().join(rank, world_size, store)
         # This builds the communicator too, under the deadline for joining and not under a case's.
         if not self.group_works(device, 1):
-            raise Unusable(f"the first all-reduce of a new {self.transport} group gave a wrong sum")
+            raise Unusable(f"the first all-reduce of a new {self.name} group gave a wrong sum")
         return device
 
     def warm_device(self, device: Any, modes: Sequence[str]) -> None:

@@ -68,11 +68,11 @@ VENDOR = (
 
 
 class Cpu(Backend):
-    name = device_type = "cpu"
-    default_transport = "gloo"
+    device = device_type = "cpu"
+    default_name = "gloo"
 
     def capabilities(self) -> Sequence[Capability]:
-        return GLOO if self.transport == "gloo" else VENDOR
+        return GLOO if self.name == "gloo" else VENDOR
 
     def warm(self, modes: Sequence[str]) -> None:
         if any(map(uses_inductor, modes)):

@@ -78,7 +78,7 @@ CPU_RUNTIME = (
 
 
 class _Xla(Backend):
-    device_type = default_transport = "xla"
+    device_type = default_name = "xla"
     modes = ("eager", "openxla")
     nightly_modes = ()
     ladder = ("eager", "dynamo", "openxla")
@@ -104,7 +104,7 @@ class _Xla(Backend):
         }
         if facts["devices"]:
             _require_one_device_per_process(tpu)
-            facts["backend_name"] = Tpu.name
+            facts["device_name"] = Tpu.device
             facts |= {"libtpu": metadata.version("libtpu")} if util.find_spec("libtpu") else {}
         return facts
 
@@ -142,7 +142,7 @@ def _require_one_device_per_process(tpu: Any) -> None:
 
 
 class Tpu(_Xla):
-    name = "tpu"
+    device = "tpu"
     launcher = "tpu"
 
     @property
@@ -173,7 +173,7 @@ class XlaOnCpu(_Xla):
     """Replicas meet in a collective only if they run one executable, so they take turns to launch:
     the first compiles it and the others find it in the cache."""
 
-    name = launcher = "xla"
+    device = launcher = "xla"
     set_up_failure = r"Termination timeout|rendezvous\.cc"  # replicas that compiled separately never meet
 
     @property
@@ -204,7 +204,7 @@ class XlaOnCpu(_Xla):
         import torch_xla.distributed.xla_backend  # noqa: F401
 
     def start_ranks(self, process_rank: int, world_size: int, serve: Callable[[int], None]) -> None:
-        from harness._worker.replicas import run_replicas
+        from harness._backends.replicas import run_replicas
 
         self._together = threading.Barrier(world_size)
         self._changing = threading.Barrier(world_size)

@@ -47,7 +47,7 @@ def _list(arguments: argparse.Namespace) -> int:
         except ConformError as error:
             print(f"no   {device:<9}{error}")
             continue
-        backend = make_backend(facts["backend_name"], None)
+        backend = make_backend(facts["device_name"], None)
         extras = [f"{facts['devices']} devices"] * bool(facts["devices"]) + [f"with {chosen}"] * (chosen != python)
         print(
             f"yes  {device:<9}{', '.join([backend.label, *extras])}",

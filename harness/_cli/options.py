@@ -34,8 +34,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _modes(text: str) -> list[str]:
-    modes = [mode.strip() for mode in text.split(",")]
+    modes = _names(text)
     if unknown := [mode for mode in modes if mode not in MODES]:
         raise argparse.ArgumentTypeError(f"unknown mode {unknown[0]!r} (choose from {', '.join(MODES)})")
     return modes
@@ -63,6 +67,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the interpreter whose torch is tested")
     add("--world-sizes", type=_sizes, metavar="2,3")
     add("--modes", type=_modes, metavar="eager,aot_eager,inductor")
+    add("--families", type=_names, metavar="collective", help="the kinds of program to search; default: all")
     add("-k", dest="keyword", metavar="EXPR", help="select operations, as in pytest")
     add("-n", dest="jobs", type=_jobs, metavar="N", help="parallel runs, or auto")
     add("--profile", choices=list(PROFILES), default="quick")

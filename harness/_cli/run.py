@@ -21,11 +21,12 @@ def run(options: Options) -> int:
     import pytest
 
     from harness._session.controller import Controller
-    from harness._session.items import ANCHOR, Workload
+    from harness._session.items import Workload
+    from harness._session.tasks import ANCHOR
 
     workload, terminal = Workload(plan), Terminal()
-    target = ANCHOR if options.files or options.cases_from or options.doctor else Path(plan.cases)
-    arguments = _pytest_arguments(plan, target, ANCHOR)
+    targets = sorted({ANCHOR if task.path == ANCHOR else Path(plan.cases) for task in workload.tasks}) or [ANCHOR]
+    arguments = _pytest_arguments(plan, targets, ANCHOR)
     # The caller's pytest settings and plugins must not change what runs.
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_XDIST_WORKER"):
         os.environ.pop(name, None)
@@ -61,8 +62,8 @@ def run(options: Options) -> int:
     return stored.run.exit_code
 
 
-def _pytest_arguments(plan: Plan, target: Path, configuration: Path) -> list[str]:
-    root = target if target.is_dir() else target.parent
+def _pytest_arguments(plan: Plan, targets: list[Path], configuration: Path) -> list[str]:
+    root = configuration.parent if targets == [configuration] else plan.cases
     isolation = [
         "-c",
         str(configuration),
@@ -74,11 +75,11 @@ def _pytest_arguments(plan: Plan, target: Path, configuration: Path) -> list[str
     ]
     selection = ["-k", plan.options.keyword] if plan.options.keyword else []
     return [
-        str(target),
+        *map(str, targets),
         *isolation,
         "--assert=plain",
         "-p",
-        "harness._session.plugin",
+        "harness._cli.plugin",
         "--conform=-",
         *selection,
     ]

@@ -1,1 +1,1 @@
-"""Step 4: pure functions from what the workers recorded to a verdict, and the retries that make it sure."""
+"""Pure functions from what was expected and what the workers recorded to a verdict."""

@@ -6,28 +6,29 @@ from typing import Any
 
 import torch
 
-from harness._render.program import Expected, Role
-from harness._worker.prelude import mismatches
+from harness._program.forms import Expected
+from harness._program.graph import Role
+from harness._program.prelude import mismatches
 from harness._worker.wire import Packed
 
 
 @dataclass(frozen=True)
 class Mismatch:
     rank: int
-    call: int
+    round: int
     name: str
     role: Role
     text: str
     position: int = 0  # of the first wrong element, in the flattened tensor
     makers: tuple[int, ...] = (0,)  # as in Expected
-    maker: str = ""  # names the first of them, in a program of several collectives
+    maker: str = ""  # names the first of them, in a program of several calls
 
     @property
     def misshapen(self) -> bool:
         return self.text.startswith(f"{self.name} has shape ")
 
     def __str__(self) -> str:
-        place = [f"rank {self.rank}", f"call {self.call + 1}" if self.call else "", self.maker]
+        place = [f"rank {self.rank}", f"round {self.round + 1}" if self.round else "", self.maker]
         return f"{', '.join(filter(None, place))}: {self.text}"
 
 
@@ -52,15 +53,15 @@ def wrong_elements(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
 
 
 def compare(
-    rank: int, call: int, observed: Mapping[str, Any], expected: Mapping[str, Expected | None]
+    rank: int, round_: int, observed: Mapping[str, Any], expected: Mapping[str, Expected | None]
 ) -> list[Mismatch]:
     """An expectation of None leaves that value unspecified."""
     found = []
     for name, wanted in expected.items():
         if wanted and (difference := _difference(name, observed.get(name), wanted)):
-            found.append(Mismatch(rank, call, name, wanted.role, *difference, wanted.makers))
+            found.append(Mismatch(rank, round_, name, wanted.role, *difference, wanted.makers))
     surplus = [name for name in observed if name not in expected]
-    return found + [Mismatch(rank, call, name, "result", f"{name} should not exist") for name in surplus]
+    return found + [Mismatch(rank, round_, name, "result", f"{name} should not exist") for name in surplus]
 
 
 def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-from harness._run.outcome import Outcome
+from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE, Raised
 
 # What broken code raises, also when Dynamo wraps it. No check of an argument or a capability raises these.

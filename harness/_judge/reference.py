@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from harness._judge.compare import unpack
-from harness._render.program import Expected, Program, Role
-from harness._run.outcome import Outcome
+from harness._program.forms import Expectation, Expected
+from harness._program.graph import Role
+from harness._worker.outcome import Outcome
 
 # The defaults of torch.testing.assert_close, as (rtol, atol).
 _TOLERANCES = {
@@ -34,27 +34,27 @@ def is_result(name: str) -> bool:
     return name.startswith("result") and not name.endswith("'s distribution")
 
 
-def with_reference(program: Program, stated: Outcome | None, eager: Outcome | None) -> Program:
+def from_reference(world_size: int, stated: Outcome | None, eager: Outcome | None) -> Expectation:
     """Results come from `stated` if there is one, and all else from `eager`."""
     expected = []
-    for rank in range(program.world_size):
-        seen: Mapping[str, Any] = eager.replies[rank]["calls"][0] if eager else {}
+    for rank in range(world_size):
+        seen: Mapping[str, Any] = eager.replies[rank]["rounds"][0] if eager else {}
         if stated:
-            results = stated.replies[rank]["calls"][0]
+            results = stated.replies[rank]["rounds"][0]
             seen = results | {name: value for name, value in seen.items() if not (is_result(name) or name in results)}
         expected.append([{name: _expect(name, value) for name, value in seen.items()}])
-    return replace(program, expected=expected, open_ended=eager is None)
+    return Expectation(expected, from_oracle=False, open_ended=eager is None)
 
 
-def why_incomparable(program: Program) -> str:
+def why_incomparable(expected: Expectation) -> str:
     """What keeps agreement with this reference from meaning that the program is right."""
-    values = [(name, each.value) for (call,) in program.expected for name, each in call.items() if each]
+    values = [(name, each.value) for (seen,) in expected.values for name, each in seen.items() if each]
     for name, value in values:
         if isinstance(value, str) and (opaque := re.fullmatch(r"'<opaque (\w+)>'", value)):
             return (
                 f"its {name} has the type {opaque[1]}, which gives no value to compare; return tensors or plain values"
             )
-    if all(isinstance(value, str) and value in ("None", "()") for _, value in values) and not program.open_ended:
+    if all(isinstance(value, str) and value in ("None", "()") for _, value in values) and not expected.open_ended:
         return "it returns nothing and has no tensor among its arguments; return what it computes"
     return ""
 

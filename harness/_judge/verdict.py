@@ -9,8 +9,10 @@ from harness._judge.compare import Mismatch, compare
 from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
 from harness._judge.reference import is_result
 from harness._modes import CUDA_GRAPHS, Verdict
-from harness._render.program import Program, Refusal, Role
-from harness._run.outcome import Outcome
+from harness._program.forms import Expectation
+from harness._program.graph import Role
+from harness._program.nodes import Refusal
+from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE, Raised, Reply
 
 _MACHINE_TROUBLE = re.compile(
@@ -67,7 +69,7 @@ class Judgement:
         return self.signature == other.signature or (bool(self.where) and self.where == other.where)
 
 
-def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, needs_graph: bool) -> Judgement:
+def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judgement:
     replies: dict[int, Reply] = dict(sorted(outcome.replies.items()))
     if outcome.deaths:
         return _death(outcome)
@@ -76,25 +78,28 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
             message = reply["error"]["message"]
             return Judgement("unsupported", message, reason=message, outcome=outcome)
         if reply["error"] and reply["status"] in ("oversized", "uncompiled"):
-            too_much = program.case and reply["status"] == "oversized"  # no drawn case expects that much
+            too_much = expected.from_oracle and reply["status"] == "oversized"  # no drawn case expects that much
             return Judgement("wrong" if too_much else "unknown", reply["error"]["message"], outcome=outcome)
         if reply["error"] and reply["status"] == "setup":
             return Judgement(
                 "unknown", f"the arguments could not be built: {headline(reply['error'])}", outcome=outcome
             )
-    if program.must_reject:
-        return _rejection(program, outcome, refusals)
+    if expected.must_reject:
+        return _rejection(expected, outcome)
     if errors := list(raised(outcome).values()):
         causes = [error for error in errors if not PEER_GONE.search(error["message"])] or errors
         # One rank's refusal does not excuse another's error.
-        return min((judge_error(e, refusals, outcome) for e in causes), key=lambda j: j.verdict == "unsupported")
+        return min(
+            (judge_error(e, expected.refusals, outcome) for e in causes), key=lambda j: j.verdict == "unsupported"
+        )
     if outcome.stuck:
         return _hang(outcome, outcome.stuck)
-    if len(replies) != program.world_size or any(len(r["calls"]) < len(program.expected[0]) for r in replies.values()):
-        return Judgement("unknown", "some ranks or calls did not run", outcome=outcome)
-    exempt = program.eager_ranks | program.idle_ranks
-    all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in exempt)
-    if found := _mismatches(program, replies):
+    if len(replies) != len(expected.values) or any(
+        len(r["rounds"]) < len(expected.values[0]) for r in replies.values()
+    ):
+        return Judgement("unknown", "some ranks or rounds did not run", outcome=outcome)
+    all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in expected.uncompiled)
+    if found := _mismatches(expected, replies):
         message = str(found[0])
         return Judgement("wrong", message, message, mismatches=found, partly_eager=not all_graphs_ran, outcome=outcome)
     if needs_graph and not all_graphs_ran:
@@ -102,12 +107,11 @@ def judge(program: Program, outcome: Outcome, refusals: Sequence[Refusal], *, ne
     return Judgement("pass", outcome=outcome)
 
 
-def as_reported(program: Program, mode: str, judgement: Judgement) -> Judgement:
+def as_reported(expected: Expectation, mode: str, judgement: Judgement) -> Judgement:
     """Right values are enough for a cure, but pass for CUDA graphs only if every compiled rank replayed one."""
-    if mode != CUDA_GRAPHS or judgement.verdict != "pass" or program.must_reject:
+    if mode != CUDA_GRAPHS or judgement.verdict != "pass" or expected.must_reject:
         return judgement
-    exempt = program.eager_ranks | program.idle_ranks
-    if all(reply["replays"] for rank, reply in judgement.outcome.replies.items() if rank not in exempt):
+    if all(reply["replays"] for rank, reply in judgement.outcome.replies.items() if rank not in expected.uncompiled):
         return judgement
     reason = "Inductor ran it without a CUDA graph, as it does when inputs are mutated"
     return Judgement("unsupported", reason, reason=reason, tried=False, outcome=judgement.outcome)
@@ -123,39 +127,39 @@ def judge_error(error: Raised, refusals: Sequence[Refusal], outcome: Outcome) ->
     return Judgement("error", message, detail, error["where"], outcome=outcome)
 
 
-def _mismatches(program: Program, replies: Mapping[int, Reply]) -> list[Mismatch]:
-    """Those of the earliest collective first: the later ones may only have passed its values on."""
+def _mismatches(expected: Expectation, replies: Mapping[int, Reply]) -> list[Mismatch]:
+    """Those of the earliest call first: the later ones may only have passed its values on."""
     found = [
         mismatch
         for rank, reply in replies.items()
-        for at, seen in enumerate(reply["calls"])
-        for mismatch in compare(rank, at, seen, program.expected[rank][at % len(program.expected[rank])])
+        for at, seen in enumerate(reply["rounds"])
+        for mismatch in compare(rank, at, seen, expected.at(rank, at))
     ]
-    if program.open_ended:
-        found = [m for m in found if is_result(m.name) or m.name in program.expected[m.rank][0]]
+    if expected.open_ended:
+        found = [m for m in found if is_result(m.name) or m.name in expected.at(m.rank, 0)]
     # Wrong values matter more than the metadata or return value that may come with them.
     found = [mismatch for mismatch in found if mismatch.role not in ("metadata", "return")] or found
-    if program.case and len(calls := program.case.calls) > 1:
-        found = [replace(m, maker=f"collective {m.makers[0] + 1} ({calls[m.makers[0]].op})") for m in found]
+    if len(expected.ops) > 1:
+        found = [replace(m, maker=f"call {m.makers[0] + 1} ({expected.ops[m.makers[0]]})") for m in found]
     return sorted(found, key=lambda mismatch: (mismatch.role == "gradient", mismatch.makers[0]))
 
 
-def _rejection(program: Program, outcome: Outcome, refusals: Sequence[Refusal]) -> Judgement:
+def _rejection(expected: Expectation, outcome: Outcome) -> Judgement:
     """Every rank that has the invalid argument must raise, and on purpose."""
-    errors = {rank: error for rank, error in raised(outcome).items() if rank in program.rejecting}
-    judged = {rank: judge_error(error, refusals, outcome) for rank, error in errors.items()}
-    if accepting := [rank for rank in program.rejecting if rank in outcome.replies and rank not in errors]:
-        message = f"{program.must_reject} was accepted" + (f" on {_ranks(accepting)}" if errors else "")
+    errors = {rank: error for rank, error in raised(outcome).items() if rank in expected.rejecting}
+    judged = {rank: judge_error(error, expected.refusals, outcome) for rank, error in errors.items()}
+    if accepting := [rank for rank in expected.rejecting if rank in outcome.replies and rank not in errors]:
+        message = f"{expected.must_reject} was accepted" + (f" on {_ranks(accepting)}" if errors else "")
         return Judgement("accepted", message, message, outcome=outcome)
     for rank, error in errors.items():
         # A user's program is held to eager, however that raises.
-        accident = judged[rank].verdict == "error" and program.case and not is_deliberate(error)
+        accident = judged[rank].verdict == "error" and expected.from_oracle and not is_deliberate(error)
         if accident or judged[rank].verdict == "unknown":
             return judged[rank]
-    if stuck := [rank for rank in program.rejecting if rank in outcome.stuck]:
+    if stuck := [rank for rank in expected.rejecting if rank in outcome.stuck]:
         return _hang(outcome, stuck)
-    if not errors or len(errors) < len(program.rejecting):
-        return Judgement("unknown", "some ranks or calls did not run", outcome=outcome)
+    if not errors or len(errors) < len(expected.rejecting):
+        return Judgement("unknown", "some ranks or rounds did not run", outcome=outcome)
     refused = next((judgement for judgement in judged.values() if judgement.verdict == "unsupported"), None)
     return refused or Judgement("pass", f"rejected: {next(iter(judged.values())).message}", outcome=outcome)
 

@@ -1,1 +1,1 @@
-"""Step 7: pages and tables built from run folders. It does not import torch."""
+"""Pages and tables built from run folders. It does not import torch."""

@@ -29,7 +29,7 @@ def build_report(stored: StoredRun) -> None:
         if finding.state != "fixed":
             drafts[finding.id] = f"issues/{finding.id}.md"
             writer.write(folder / drafts[finding.id], issue_draft(stored, finding))
-    coverage = measure(frame, to_frame(stored.skipped()), findings)
+    coverage = measure(frame, to_frame(stored.skipped()), findings, stored.notes())
     writer.write(folder / "results.csv", results_csv(frame))
     writer.write(folder / "junit.xml", junit_xml(stored.run, frame, findings))
     writer.write(folder / "summary.md", summary(stored, findings, coverage))

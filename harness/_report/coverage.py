@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from harness._modes import MODES
-from harness._store.records import Finding
+from harness._store.records import Finding, Note, Reach
 
 # A cell shows the first of these that it holds: (key, symbol, meaning).
 CELL_KINDS = (
@@ -37,10 +37,11 @@ class Coverage:
     unknown: pd.DataFrame
     blinded: pd.DataFrame
     blinded_share: float
+    compiled: pd.DataFrame  # by operation: how many of its traits have run compiled, and which have not
     by_minimal_case: list[Finding]  # known faults for which there is no better evidence
 
 
-def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding]) -> Coverage:
+def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding], notes: Sequence[Note]) -> Coverage:
     known = [finding.id for finding in findings if finding.state == "known"]
     is_known = frame["finding"].isin(known)
     kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
@@ -64,8 +65,21 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
         unknown=_reasons(frame[kinds == "unknown"]),
         blinded=blinded.rename_axis("known fault").reset_index(),
         blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
+        compiled=_compiled([Reach.model_validate(note.data) for note in notes if note.kind == "coverage"]),
         by_minimal_case=[f for f in findings if f.state == "known" and f.known_by == "minimal case"],
     )
+
+
+def _compiled(reaches: Sequence[Reach]) -> pd.DataFrame:
+    """Items, processes and shards each tell of their own part."""
+    rows = []
+    for op in sorted({reach.op for reach in reaches}):
+        own = [reach for reach in reaches if reach.op == op]
+        goals = {goal for reach in own for goal in reach.goals}
+        rest = goals.difference(*(traits for reach in own for traits in reach.covered.values()))
+        why = {trait: f" ({obstacle})" for reach in own for trait, obstacle in reach.obstacles.items()}
+        rows.append((op, len(goals - rest), len(goals), ", ".join(t + why.get(t, "") for t in sorted(rest))))
+    return pd.DataFrame(rows, columns=["operation", "compiled", "of", "the rest"])
 
 
 def _cell(counts: dict[object, int] | dict[str, int]) -> Cell:

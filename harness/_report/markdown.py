@@ -48,7 +48,7 @@ def issue_draft(stored: StoredRun, finding: Finding) -> str:
     ]
     if finding.ladder:
         rows = [(r.mode, r.dynamic, r.verdict + (" (this fault)" if r.same_fault else "")) for r in finding.ladder]
-        parts += ["### Ablation", table(["backend", "shapes", "verdict"], rows)]
+        parts += ["### Ablation", table(["mode", "shapes", "verdict"], rows)]
     if finding.detail:
         parts += ["### Error logs", fenced(finding.detail)]
     parts += [

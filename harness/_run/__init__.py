@@ -1,1 +1,1 @@
-"""Step 3: start torchrun workers, send them programs and enforce every deadline."""
+"""Start torchrun workers, send them programs and enforce every deadline."""

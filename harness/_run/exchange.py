@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from harness._interrupt import stop_if_interrupted
-from harness._run.outcome import Outcome
 from harness._worker import wire
+from harness._worker.outcome import Outcome
 
 _COMPILE_SECONDS = 600  # a compile that takes longer is a hang
 _GRACE_SECONDS = 0.5  # for the other ranks, once one has failed

@@ -15,10 +15,10 @@ from harness._errors import ConformError
 from harness._modes import EAGER
 from harness._run.exchange import ask
 from harness._run.machine import explain_warm_up
-from harness._run.outcome import Outcome
 from harness._run.torchrun import Lost, Torchrun
 from harness._settings import Plan
 from harness._worker import wire
+from harness._worker.outcome import Outcome
 
 _JOIN_SECONDS = 120
 _GROWTH_MEGABYTES = 350  # then a worker is replaced; more on devices, whose compilers load after the fork
@@ -31,17 +31,9 @@ class _FailedStart(Exception):
 
 
 class Pool:
-    """`on_join` gets what the workers say of themselves, each time that fresh ones have joined."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        backend: Backend,
-        slot: int,
-        say: Callable[[str], None],
-        on_join: Callable[[list[dict[str, Any]]], None],
-    ) -> None:
-        self._plan, self._backend, self._on_join = plan, backend, on_join
+    def __init__(self, plan: Plan, backend: Backend, slot: int, say: Callable[[str], None]) -> None:
+        self._plan, self._backend = plan, backend
+        self.joined: dict[int, list[dict[str, Any]]] = {}  # what the workers said of themselves, by world size
         options = plan.options
         self.capacity = options.nnodes * options.nproc_per_node if options.nproc_per_node else max(plan.world_sizes)
         self._launch = partial(Torchrun, plan, backend, self.capacity, slot, say)
@@ -57,6 +49,11 @@ class Pool:
     @property
     def world_size(self) -> int:
         return len(self._workers)
+
+    def applied_fixes(self) -> list[str]:
+        if not self.joined:
+            self.prepare(self._plan.world_sizes[0])
+        return list(next(iter(self.joined.values()))[0]["fixes"]["applied"])
 
     def start(self) -> Torchrun:
         self._torchrun = self._torchrun or self._launch(self._cache_salt)
@@ -196,7 +193,7 @@ class Pool:
                 raise _FailedStart(explain_warm_up(error))
             raise ConformError(explain_warm_up(error))
         if fresh:
-            self._on_join(identities)
+            self.joined[world_size] = identities
 
     def _take_ranks(self, ranks: list[int]) -> None:
         """Go by the ranks that the group gave the processes. On a TPU they follow the chips, not torchrun."""
@@ -211,7 +208,7 @@ class Pool:
         environment = self._plan.environment
         for rank, identity in enumerate(identities):
             found = {**identity, "device": identity["device"].partition(":")[0]}
-            asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.transport}
+            asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.backend}
             for key, wanted in {
                 **asked,
                 "device": environment["device_type"],

@@ -50,8 +50,8 @@ def worker_environment(python: str, device: str) -> dict[str, str]:
     return variables
 
 
-def probe(python: str, device: str, transport: str | None, preload: tuple[str, str] | None) -> dict[str, Any]:
-    request = json.dumps({"device": device, "transport": transport, "preload": preload})
+def probe(python: str, device: str, backend: str | None, preload: tuple[str, str] | None) -> dict[str, Any]:
+    request = json.dumps({"device": device, "backend": backend, "preload": preload})
     try:
         done = subprocess.run(
             [python, str(BOOT), "probe"],

@@ -49,7 +49,7 @@ class Torchrun:
         build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path", "torch_files"))
         self._setup = wire.Setup(
             device=plan.device,
-            transport=plan.transport,
+            backend=plan.backend,
             modes=plan.modes,
             fix=plan.options.fix,
             preload=plan.preload,

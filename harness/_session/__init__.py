@@ -1,1 +1,1 @@
-"""Drives the seven steps as pytest items."""
+"""The engine, and the pytest items that feed it."""

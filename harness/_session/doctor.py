@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
-from harness._draw.strategy import stream
-from harness._draw.survey import refusal_survey
 from harness._modes import EAGER, uses_inductor
+from harness._search.draws import space_on, stream
+from harness._search.refusals import is_lopsided
+from harness._search.scheduler import survey_refusals
 from harness._session import assumptions
-from harness._session.bench import Bench
-from harness._session.refusals import is_lopsided
-from harness._session.search import learn_refusals
+from harness._session.engine import Engine
 from harness._session.table_trials import try_table
 from harness._session.witness import run_witness
 from harness._settings import Plan
@@ -20,16 +19,16 @@ from harness._triage.known import Entry
 _EAGER_CASES, _CHEAP_GRAPHS = 8, 3  # for each operation; Inductor gets the plain case alone
 _MOST_DRAWS = 40
 _SURVEY_SECONDS = 60
-_Examination = Callable[[Bench], object]
+_Examination = Callable[[Engine], object]
 
 
 def examinations(plan: Plan, entries: Sequence[Entry]) -> list[tuple[str, _Examination]]:
     return [(name, partial(_in_time, name, action)) for name, action in _listed(plan, entries)]
 
 
-def _in_time(name: str, action: _Examination, bench: Bench) -> None:
-    assumptions.require_time(bench, name)
-    action(bench)
+def _in_time(name: str, action: _Examination, engine: Engine) -> None:
+    assumptions.require_time(engine, name)
+    action(engine)
 
 
 def _listed(plan: Plan, entries: Sequence[Entry]) -> Iterator[tuple[str, _Examination]]:
@@ -42,35 +41,33 @@ def _listed(plan: Plan, entries: Sequence[Entry]) -> Iterator[tuple[str, _Examin
     yield from ((mode, partial(_each_operation, mode)) for mode in plan.modes)
 
 
-def _survey(bench: Bench) -> None:
-    if bench.backend.costly_groups:
-        size = bench.plan.world_sizes[0]
-        learn_refusals(bench, _operations(bench), size, time.time() + _SURVEY_SECONDS)
+def _survey(engine: Engine) -> None:
+    if engine.executor.backend.costly_groups:
+        (family, targets), size = assumptions.operations(engine), engine.plan.world_sizes[0]
+        ops = [(family, target) for target in targets]
+        engine.run(survey_refusals(ops, size, engine.executor.backend, engine.foresight, time.time() + _SURVEY_SECONDS))
 
 
-def _confirm(entry: Entry, bench: Bench) -> None:
-    tried = run_witness(entry, bench)
-    answer = "its witness cannot run here" if not tried else "seen" if entry.id in bench.hit else "not seen"
-    assumptions.record(bench, "note", f"{entry.title}: {answer}")
+def _confirm(entry: Entry, engine: Engine) -> None:
+    tried = run_witness(entry, engine)
+    answer = "its witness cannot run here" if not tried else "seen" if entry.id in engine.journal.hit else "not seen"
+    assumptions.record(engine, "note", f"{entry.title}: {answer}")
 
 
-def _operations(bench: Bench) -> list[str]:
-    return [op.name for op in bench.catalog.values() if op.min_size <= bench.plan.world_sizes[0]]
-
-
-def _each_operation(mode: str, bench: Bench) -> None:
-    plan, ran = bench.plan, 0
+def _each_operation(mode: str, engine: Engine) -> None:
+    plan, executor, foresight, ran = engine.plan, engine.executor, engine.foresight, 0
     number = 1 if uses_inductor(mode) else _EAGER_CASES if mode == EAGER else _CHEAP_GRAPHS
-    for op in _operations(bench):
-        assumptions.require_time(bench, f"{op} in {mode}")
-        space = bench.space(op, plan.world_sizes[0])
+    family, targets = assumptions.operations(engine)
+    for target in targets:
+        assumptions.require_time(engine, f"{target.op} in {mode}")
+        space = space_on(executor.backend, target.op, plan.world_sizes[0])
         drawn = (
-            program
-            for program in islice(stream(space, f"{plan.seed} {op} {mode}"), _MOST_DRAWS)
-            if not (bench.executor.cannot_run(program) or bench.refusals.foresees(program, mode))
-            and not (bench.backend.costly_groups and is_lopsided(program))
+            subject
+            for subject in islice(stream(family.cases(space), f"{plan.seed} {target.op} {mode}"), _MOST_DRAWS)
+            if not (executor.cannot_run(subject) or foresight.refusals.foresees(subject, mode))
+            and not (executor.backend.costly_groups and is_lopsided(subject))
         )
-        cases = chain(islice(refusal_survey(space), 1), drawn if op not in bench.out_of_reach else ())
-        for program in islice(cases, max(1, round(number * bench.backend.pace))):
-            ran += bool((judgement := bench.check(program, mode)) and judgement.tried)
-    assumptions.record(bench, "note", f"{ran} cases ran in {mode}")
+        cases = chain(islice(family.refusal_survey(space), 1), drawn if foresight.can_reach(target) else ())
+        for subject in islice(cases, max(1, round(number * plan.pace))):
+            ran += bool((judgement := engine.check(subject, mode)) and judgement.tried)
+    assumptions.record(engine, "note", f"{ran} cases ran in {mode}")

@@ -20,6 +20,7 @@ def begin(plan: Plan) -> Plan:
         "world_sizes": plan.world_sizes,
         "modes": plan.modes,
         "budget": plan.budget,
+        "families": options.families,
         "keyword": options.keyword,
         "strict": options.strict,
         "fix": options.fix,

@@ -13,19 +13,18 @@ from packaging.version import Version
 
 from harness._backends import make_backend
 from harness._backends.base import Backend, Unusable
-from harness._case import MAX_WORLD_SIZE
-from harness._catalog import shipped_cases
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
 from harness._run.environments import default_interpreter
 from harness._run.machine import compiler_problem
 from harness._run.probe import find_interpreter, probe, relevant_variables
-from harness._settings import DOCTOR_LIMIT, PROFILES, Options, Plan, fresh_seed
+from harness._settings import DOCTOR_LIMIT, PROFILES, Options, Plan, fresh_seed, shipped_cases
 from harness._store.reader import StoredRun
 from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
 
 OLDEST, NEWEST = (2, 8), (2, 16)
+MAX_WORLD_SIZE = 64
 _TIMEOUT_SECONDS = 10.0
 _BYTES_PER_PROCESS = 500 << 20
 
@@ -43,7 +42,7 @@ def make_plan(options: Options) -> Plan:
         probing = waiting.submit(probe, python, device, options.backend, preload)
         import_module("torch")  # the driver needs it next, and both loads take seconds
         facts = probing.result()
-    backend = make_backend(facts.pop("backend_name"), options.backend)
+    backend = make_backend(facts.pop("device_name"), options.backend)
     profile = PROFILES[options.profile]
     world_sizes = _world_sizes(options, backend, facts["devices"])
     notices = [*_release_notices(facts["torch"]), *backend.notices(facts["devices"] * options.nnodes)]
@@ -54,25 +53,26 @@ def make_plan(options: Options) -> Plan:
     environment = {
         **facts,
         "python": python,
-        "device": backend.name,
-        "backend": backend.transport,
+        "device": backend.device,
+        "backend": backend.name,
         "label": backend.label,
         "variables": relevant_variables(),
     }
     return Plan(
         options=options,
         python=python,
-        device=backend.name,
-        transport=backend.transport,
+        device=backend.device,
+        backend=backend.name,
         world_sizes=world_sizes,
         modes=_modes(options, backend),
         seed=fresh_seed() if seed is None else seed,
         timeout=options.timeout or _TIMEOUT_SECONDS * backend.slowness,
         budget=options.budget or profile.budget,
         limit=_limit(options),
+        pace=backend.pace,
         jobs=jobs,
         cases=str(cases),
-        known=str(known) if not options.strict and (options.known or known.exists()) else None,
+        known=str(known) if not (options.strict or options.files) and (options.known or known.exists()) else None,
         preload=preload,
         environment=environment,
         notices=notices,

@@ -1,41 +1,42 @@
 """The item that runs a known fault's witness, and says when the fault is gone."""
 
-from harness._session.bench import Bench
+from harness._session.engine import Engine
 from harness._store.records import Note
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
 
 
-def run_witness(entry: Entry, bench: Bench) -> list[str]:
+def run_witness(entry: Entry, engine: Engine) -> list[str]:
     """Gives the modes that it ran in. On a release where the entry does not apply the witness is an ordinary case,
     so a fault that comes back is new."""
-    if bench.executor.cannot_run(bench.witnesses.program(entry)):
+    if engine.executor.cannot_run(engine.known.witness(entry)):
         return []
-    expected = entry.is_expected_on(bench.plan.environment["torch"])
+    expected = entry.is_expected_on(engine.plan.environment["torch"])
     tried: list[Failure] = []
-    for mode in filter(entry.covers_mode, bench.plan.modes):
-        trial, seconds = bench.witnesses.trial(entry, mode)
+    for mode in filter(entry.covers_mode, engine.plan.modes):
+        trial, seconds = engine.known.trial(entry, mode)
         tried.append(trial)
-        bench.settle(trial.program, mode, trial.judgement, seconds)
-        if trial.judgement.is_fault or trial.judgement.verdict == "unknown" or not bench.in_range(entry):
+        engine.settle(trial.subject, mode, trial.judgement, seconds)
+        if trial.judgement.is_fault or trial.judgement.verdict == "unknown" or not engine.known.in_range(entry):
             break
     done = [trial.mode for trial in tried]
     # A witness may fail in only one of its entry's modes, so a pass in the others proves nothing.
-    everywhere = set(filter(entry.covers_mode, bench.backend.modes)) <= set(done)
-    mended = [trial for trial in tried if _is_mended(entry, trial, bench)]
+    everywhere = set(filter(entry.covers_mode, engine.executor.backend.modes)) <= set(done)
+    mended = [trial for trial in tried if _is_mended(entry, trial, engine)]
     shown = next((trial for trial in mended if trial.judgement.verdict != "graph-break"), None)
     if expected and shown and everywhere and len(mended) == len(tried):
-        bench.publish(bench.dossiers.known(entry, shown, "fixed"))
+        engine.journal.publish(engine.triager.dossiers.known(entry, shown, "fixed"))
     refused = any(trial.judgement.verdict == "unsupported" for trial in tried)
-    if expected and not refused and entry in bench.triager.known and entry.id not in bench.hit:
-        bench.note(Note(kind="unmatched", text=entry.id))
+    if expected and not refused and entry in engine.known.in_force and entry.id not in engine.journal.hit:
+        engine.journal.note(Note(kind="unmatched", text=entry.id))
     return done
 
 
-def _is_mended(entry: Entry, trial: Failure, bench: Bench) -> bool:
+def _is_mended(entry: Entry, trial: Failure, engine: Engine) -> bool:
     """A clear refusal mends a silent fault, on a backend that is known to have had it or under its fix."""
     judgement = trial.judgement
     was_silent = bool(entry.backends) and "error" not in entry.verdicts
-    by_fix = entry.fix in bench.applied_fixes and judgement.reason in [each.reason for each in trial.program.refusals]
+    allowed = [each.reason for each in trial.subject.expected.refusals]
+    by_fix = entry.fix in engine.executor.pool.applied_fixes() and judgement.reason in allowed
     refused = judgement.verdict == "unsupported" and bool(judgement.detail)
     return judgement.is_right or (refused and (was_silent or by_fix))

@@ -1,1 +1,1 @@
-"""Step 5: the run folder. It does not import torch."""
+"""The run folder. It does not import torch."""

@@ -15,7 +15,9 @@ def are_shards(runs: Sequence[StoredRun]) -> bool:
 def check_shards(runs: Sequence[StoredRun]) -> None:
     def setup(stored: StoredRun) -> object:
         settings, environment = stored.run.settings, stored.run.environment
-        chosen = [settings.get(key) for key in ("profile", "world_sizes", "modes", "keyword", "strict", "fix")]
+        chosen = [
+            settings.get(key) for key in ("profile", "world_sizes", "modes", "families", "keyword", "strict", "fix")
+        ]
         return (
             settings["shard"][1],
             chosen,

@@ -11,6 +11,11 @@ Status = Literal["running", "complete", "interrupted", "failed"]
 State = Literal["new", "known", "fixed"]
 
 
+def _family_of(spec: dict[str, Any]) -> str:
+    """For a record that does not name its family."""
+    return "script" if "source" in spec else "collective"
+
+
 class Result(BaseModel):
     """A line of results.jsonl. A line of skipped.jsonl has the verdict that its known fault predicts."""
 
@@ -24,12 +29,19 @@ class Result(BaseModel):
     seconds: float
     finding: str | None = None
     message: str = ""
-    calls: int = 1  # of the compiled program, each with other data or sizes
+    calls: int = 1  # its rounds
     reused: str = ""  # "shapes" or "data", if only these were new to a graph compiled for an earlier case
     reason: str = ""  # why the refusal in `message` is allowed
     tried: bool = True  # False if it is `unsupported` because the harness could not run it here
     hangs: int = 0  # on attempts before the one that gave the verdict
+    family: str = ""
+    collectives: int | None = None  # how many calls the program has, where the harness wrote it
+    compiled: bool | None = None  # it caused a compile of its own
+    counts: bool | None = None  # it is valid and not empty, and its values were compared in this mode
     spec: dict[str, Any]
+
+    def model_post_init(self, _: object) -> None:
+        self.family = self.family or _family_of(self.spec)
 
 
 class Column(BaseModel):
@@ -86,14 +98,27 @@ class Finding(BaseModel):
     workaround: str = ""
     entry: str = ""  # for known.toml
     script: str = ""  # the repro's text; findings.json leaves it out
+    family: str = ""
+
+    def model_post_init(self, _: object) -> None:
+        self.family = self.family or _family_of(self.spec)
 
 
 class Note(BaseModel):
     """A `problem` means that the run could not do all that was asked. The doctor's lines are `examined`."""
 
-    kind: Literal["problem", "notice", "workers", "unmatched", "examined"]
+    kind: Literal["problem", "notice", "workers", "unmatched", "examined", "coverage"]
     text: str = ""
     data: Any = None
+
+
+class Reach(BaseModel):
+    """The `data` of a note on coverage: what a search of one operation had compiled when an item ended."""
+
+    op: str
+    goals: list[str]  # traits
+    covered: dict[str, list[str]]  # by mode
+    obstacles: dict[str, str]  # why a case with this trait did not count
 
 
 class Run(BaseModel):

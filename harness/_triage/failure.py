@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from harness._judge.executor import Rigour
+from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
-from harness._render.program import Program
 from harness._triage.known import Entry
+from harness._trials.executor import Rigour
 
 
 @dataclass(frozen=True)
 class Failure:
-    program: Program
+    subject: Subject
     mode: str
     judgement: Judgement
 

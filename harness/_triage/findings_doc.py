@@ -5,7 +5,7 @@ from itertools import groupby
 
 from packaging.version import Version
 
-from harness._catalog import shipped_cases
+from harness._settings import shipped_cases
 from harness._triage.known import Entry, load_known
 
 _HEAD = """# Faults found in PyTorch

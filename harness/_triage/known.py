@@ -3,19 +3,31 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tomli_w
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
-from harness._case import Case, Option
 from harness._errors import ConformError
+from harness._families.registry import FAMILIES
+from harness._families.subject import Patch
 from harness._modes import COMPILED, MODES, uses_inductor
-from harness._render.program import Patch
+from harness._patterns import all_hold
+from harness._program.nodes import Value
 from harness._settings import Plan
-from harness._traits import all_hold
 from harness._triage.predictions import PREDICTIONS
 from harness._userfile import read_toml
 
@@ -49,6 +61,12 @@ def _release(text: str) -> str:
     if not re.fullmatch(r"\d+\.\d+\.\d+", text):
         raise ValueError("write the release in full, like 2.13.0")
     return text
+
+
+def _family(name: str) -> str:
+    if name not in (searched := [each.name for each in FAMILIES.values() if each.searched]):
+        raise ValueError(f"use one of {', '.join(searched)}")
+    return name
 
 
 def _prediction(name: str) -> str:
@@ -106,7 +124,7 @@ class Entry(BaseModel):
     symptoms: list[Literal["result", "input", "storage", "gradient", "metadata", "return"]] = []
     spills: bool = False
     config: _Config = {}
-    change: dict[str, Option] = {}
+    change: dict[str, Value] = {}
     trigger: list[str] = []
     predicts: _Predictions = {}
     hit_rate: float = Field(default=1.0, gt=0, le=1)
@@ -114,7 +132,18 @@ class Entry(BaseModel):
     related: list[_Link] = []
     fix: str = ""
     workaround: str = ""
-    witness: Case
+    family: Annotated[str, AfterValidator(_family)] = "collective"
+    witness: Any  # a case of that family, with `calls` and a `world_size`
+
+    @field_validator("witness")
+    @classmethod
+    def _as_record(cls, witness: object, known: ValidationInfo) -> object:
+        family = FAMILIES.get(known.data.get("family", ""))
+        return TypeAdapter(family.record).validate_python(witness) if family else witness
+
+    @field_serializer("witness")
+    def _as_table(self, witness: object) -> Any:
+        return TypeAdapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "Entry":
@@ -151,8 +180,8 @@ class Entry(BaseModel):
         return " and ".join(["cure"] * self.has_cure + ["prediction"] * bool(foretold)) or "minimal case"
 
     @property
-    def harms_other_calls(self) -> bool:
-        return self.spills or len(self.witness.calls) > 1
+    def takes_several_calls(self) -> bool:
+        return len(self.witness.calls) > 1
 
     def covers_release(self, torch: str) -> bool:
         """A source build or a nightly is no listed release, whatever its base version."""
@@ -169,16 +198,16 @@ class Entry(BaseModel):
             return False
         return max(earlier, key=Version) in self.seen_on if earlier else not self.absent_on
 
-    def covers_backend(self, transport: str) -> bool:
-        return not self.backends or transport in self.backends
+    def covers_backend(self, backend: str) -> bool:
+        return not self.backends or backend in self.backends
 
     def covers_place(self, plan: Plan) -> bool:
-        return self.covers_backend(plan.transport) and (not self.devices or plan.device in self.devices)
+        return self.covers_backend(plan.backend) and (not self.devices or plan.device in self.devices)
 
     def covers_mode(self, mode: str) -> bool:
         """`inductor` includes its variants, and `compiled` is every mode but eager."""
-        family = {mode, "inductor" if uses_inductor(mode) else mode, "compiled" if mode in COMPILED else mode}
-        return not family.isdisjoint(self.modes)
+        names = {mode, "inductor" if uses_inductor(mode) else mode, "compiled" if mode in COMPILED else mode}
+        return not names.isdisjoint(self.modes)
 
     def covered_calls(self, traits: Sequence[Collection[str]]) -> set[int]:
         ops = "|".join(f"op={op}" for op in self.ops)

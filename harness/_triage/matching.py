@@ -1,22 +1,20 @@
 """Decides whether entries account for a failure. Looking like a known fault only makes an entry a suspect."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from harness._catalog import Collective
+from harness._families.registry import Families
+from harness._families.subject import Subject
 from harness._judge.compare import Mismatch
-from harness._judge.executor import Executor
 from harness._modes import EAGER
-from harness._traits import holds
-from harness._triage import identity, shrink
+from harness._patterns import holds
 from harness._triage.cures import Cures
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
-from harness._triage.predictions import comes_true, is_bare
-
-_USES_OF_A_RESULT = ("grad", "after", "result_view", "read")
+from harness._triage.predictions import comes_true
+from harness._trials.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -33,18 +31,14 @@ class Matcher:
     """`stands` says whether an entry's fault is there in this run. A `draft` only groups this run's new findings."""
 
     def __init__(
-        self,
-        executor: Executor,
-        catalog: Mapping[str, Collective],
-        stands: Callable[[Entry], bool],
-        is_draft: Callable[[Entry], bool],
+        self, executor: Executor, families: Families, stands: Callable[[Entry], bool], is_draft: Callable[[Entry], bool]
     ) -> None:
-        self._executor, self._catalog, self._stands, self._is_draft = executor, catalog, stands, is_draft
-        self._cures = Cures(executor, catalog)
+        self._executor, self._families, self._stands, self._is_draft = executor, families, stands, is_draft
+        self._cures = Cures(executor, families)
 
     def explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
         self._cures.forget()
-        return self._explain(failure, entries) if failure.program.case else Account(failure)
+        return self._explain(failure, [entry for entry in entries if entry.family == failure.subject.family])
 
     def explain_consequence(self, minimal: Failure, entries: Sequence[Entry]) -> Entry | None:
         """A result of the wrong shape makes whatever uses it raise, in words that no entry can foresee.
@@ -52,22 +46,20 @@ class Matcher:
         So an error belongs to an entry if it needs a call that is broken even when nothing uses its result. An entry
         that mends torch has had a better test already.
         """
-        case = minimal.program.case
-        if case is None or minimal.judgement.verdict != "error":
-            return None
-        for call in case.calls:
-            alone = shrink.without_trigger(replace(case, calls=(call,)), _USES_OF_A_RESULT, [0])
-            if (program := self._cures.variant(minimal.program, alone)) is None:
-                continue
-            judgement = self._executor.trial(program, minimal.mode)
+        family = self._families[minimal.subject.family]
+        alone = family.bare_calls(minimal.subject.case) if minimal.judgement.verdict == "error" else ()
+        for subject in family.others(minimal.subject, alone):
+            judgement = self._executor.trial(subject, minimal.mode)
             if judgement.verdict == "error" or any(mismatch.misshapen for mismatch in judgement.mismatches):
                 unmending = [entry for entry in entries if not entry.patch]
-                if found := self.explain(Failure(program, minimal.mode, judgement), unmending).entries:
+                if found := self.explain(Failure(subject, minimal.mode, judgement), unmending).entries:
                     return found[0]
         return None
 
     def _explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
-        suspects = [e for e in entries if (describes(e, failure) or _may_follow(e, failure)) and self._stands(e)]
+        surrounded = bool(self._families[failure.subject.family].surroundings(failure.subject.case))
+        suspects = [e for e in entries if describes(e, failure) or (surrounded and _may_follow(e, failure))]
+        suspects = [entry for entry in suspects if self._stands(entry)]
         first = failure.judgement.mismatches[:1]
         suspects.sort(key=lambda e: (self._is_draft(e), not describes(e, failure), not _excuse([e], failure, first)))
         undecided, leftovers = [], []
@@ -102,14 +94,20 @@ class Matcher:
         if not _excuse([entry], failure):
             return False
         predicted = self._predicts(entry, failure)
-        return predicted if predicted is not None else _is_minimal_case(entry, failure) or None
+        return predicted if predicted is not None else self._is_minimal_case(entry, failure.subject) or None
 
     def _predicts(self, entry: Entry, failure: Failure) -> bool | None:
-        program, mode = failure.program, failure.mode
-        name = next((name for glob, name in entry.predicts.items() if fnmatchcase(program.op, glob)), None)
+        subject, mode = failure.subject, failure.mode
+        name = next((name for glob, name in entry.predicts.items() if fnmatchcase(subject.op, glob)), None)
         if name is None or not entry.covers_mode(mode):
             return None
-        return comes_true(name, program, mode, failure.judgement, self._catalog)
+        return comes_true(name, subject, mode, failure.judgement, self._families[subject.family])
+
+    def _is_minimal_case(self, entry: Entry, subject: Subject) -> bool:
+        family, named = self._families[subject.family], [each for each in entry.traits if not each.startswith("!")]
+        surplus = set(family.essence(subject.case)) - set(family.essence(entry.witness))
+        same_length = len(subject.traits) == len(entry.witness.calls)
+        return same_length and all(any(holds(pattern, {trait}) for pattern in named) for trait in surplus)
 
 
 def describes(entry: Entry, failure: Failure) -> bool:
@@ -124,16 +122,13 @@ def describes(entry: Entry, failure: Failure) -> bool:
 
 def _covers(entry: Entry, failure: Failure) -> bool:
     in_mode = entry.covers_mode(failure.mode) or (failure.judgement.partly_eager and entry.covers_mode(EAGER))
-    return in_mode and entry.covers_calls(failure.program.traits)
+    return in_mode and entry.covers_calls(failure.subject.traits)
 
 
 def _may_follow(entry: Entry, failure: Failure) -> bool:
     """A fault can break what surrounds its call in ways that no entry foresees: a later step raises, or an eager
     peer is left waiting. Nothing silent is excused this way."""
-    case = failure.program.case
-    loud = failure.judgement.verdict in ("error", "hang", "crash")
-    surrounded = case is not None and (not is_bare(case) or "grad" in case.options)
-    return loud and surrounded and bool(entry.patch) and _covers(entry, failure)
+    return failure.judgement.verdict in ("error", "hang", "crash") and bool(entry.patch) and _covers(entry, failure)
 
 
 def _excuse(entries: Sequence[Entry], failure: Failure, mismatches: Sequence[Mismatch] | None = None) -> bool:
@@ -142,8 +137,8 @@ def _excuse(entries: Sequence[Entry], failure: Failure, mismatches: Sequence[Mis
     def excuses(entry: Entry, mismatch: Mismatch) -> bool:
         from_result = mismatch.role == "gradient" and "gradient" not in failure.judgement.symptoms
         kind = not entry.symptoms or mismatch.role in entry.symptoms or (from_result and "result" in entry.symptoms)
-        calls = entry.covered_calls(failure.program.traits)
-        return kind and (entry.harms_other_calls or not calls.isdisjoint(mismatch.makers))
+        calls = entry.covered_calls(failure.subject.traits)
+        return kind and (entry.spills or entry.takes_several_calls or not calls.isdisjoint(mismatch.makers))
 
     wrong = failure.judgement.mismatches if mismatches is None else mismatches
     return all(any(excuses(entry, mismatch) for entry in entries) for mismatch in wrong)
@@ -151,17 +146,8 @@ def _excuse(entries: Sequence[Entry], failure: Failure, mismatches: Sequence[Mis
 
 def _differs(cured: Failure, failure: Failure) -> bool:
     """Whether a cure changed anything. Another case that fails alike still counts, being free of this entry."""
-    before, after = ((each.program.id, each.judgement.message, each.judgement.mismatches) for each in (failure, cured))
-    same_values = [r["calls"] for _, r in sorted(failure.judgement.outcome.replies.items())] == [
-        r["calls"] for _, r in sorted(cured.judgement.outcome.replies.items())
+    before, after = ((each.subject.id, each.judgement.message, each.judgement.mismatches) for each in (failure, cured))
+    same_values = [r["rounds"] for _, r in sorted(failure.judgement.outcome.replies.items())] == [
+        r["rounds"] for _, r in sorted(cured.judgement.outcome.replies.items())
     ]
     return before != after or not same_values
-
-
-def _is_minimal_case(entry: Entry, failure: Failure) -> bool:
-    case = failure.program.case
-    assert case is not None
-    named = [pattern for pattern in entry.traits if not pattern.startswith("!")]
-    surplus = set(identity.essential_traits(case)) - set(identity.essential_traits(entry.witness))
-    same_length = len(case.calls) == len(entry.witness.calls)
-    return same_length and all(any(holds(pattern, {trait}) for pattern in named) for trait in surplus)

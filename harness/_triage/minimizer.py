@@ -1,17 +1,16 @@
 """Brings a new failure down to its smallest case, in the cheapest mode that shows it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from harness._case import Case
-from harness._catalog import Collective
-from harness._judge.executor import Executor
+from harness._families.base import Family
+from harness._families.subject import Patch, Subject
 from harness._modes import MODES
-from harness._render.builder import render_if_applicable
-from harness._render.program import Patch, Program
 from harness._triage import shrink
 from harness._triage.clock import Clock
 from harness._triage.failure import Failure, tries_for
+from harness._trials.executor import Executor
 
 _MOST_TRIES = 30
 OUT_OF_STEP = ("hang", "wrong", "crash")  # what ranks that issue different collectives can come to
@@ -30,12 +29,12 @@ class Minimizer:
     def __init__(
         self,
         executor: Executor,
-        catalog: Mapping[str, Collective],
+        family: Family[Any],
         cheap_modes: Sequence[str],
         is_known: Callable[[Failure], bool],
         clock: Clock,
     ) -> None:
-        self._executor, self._catalog, self._cheap_modes = executor, catalog, cheap_modes
+        self._executor, self._family, self._cheap_modes = executor, family, cheap_modes
         self._is_known, self._clock = is_known, clock
 
     def minimize(self, seen: Failure) -> Minimized:
@@ -43,45 +42,39 @@ class Minimizer:
         hit_rate = self._hit_rate(seen)
         tries = min(_MOST_TRIES, tries_for(hit_rate))
         failure, reduced, general = self._cheapest(seen, tries), None, None
-        if failure.program.case and hit_rate > 1 / _MOST_TRIES:
+        if self._family.searched and hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
                 _, failure = self._shrink(general, tries)
             failure = self._cheapest(self._unpatched(failure, tries), tries)
         if failure.judgement is not seen.judgement and failure.judgement.verdict in ("hang", "crash"):
-            confirmed = self._executor.repeat(failure.program, failure.mode, tries)
+            confirmed = self._executor.repeat(failure.subject, failure.mode, tries)
             if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
                 return Minimized(seen, None, hit_rate, tries)
             failure = replace(failure, judgement=confirmed)
         return Minimized(failure, reduced, hit_rate, tries, any_operation=general is not None)
 
-    def _render(self, case: Case, like: Failure) -> Program | None:
-        program = render_if_applicable(case, self._catalog)
-        return program and replace(program, patch=like.program.patch)
-
-    def _try(self, program: Program, like: Failure, tries: int) -> Failure:
-        return Failure(program, like.mode, self._executor.repeat(program, like.mode, tries, rigour=like.rigour))
+    def _try(self, subject: Subject, like: Failure, tries: int) -> Failure:
+        return Failure(subject, like.mode, self._executor.repeat(subject, like.mode, tries, rigour=like.rigour))
 
     def _unpatched(self, failure: Failure, tries: int) -> Failure:
         """Without the cure that uncovered it, if the known fault is no longer in the case."""
-        if not failure.program.patch:
+        if not failure.subject.patch:
             return failure
-        stock = self._try(replace(failure.program, patch=Patch()), failure, tries)
+        stock = self._try(replace(failure.subject, patch=Patch()), failure, tries)
         return stock if stock.judgement.message == failure.judgement.message else failure
 
     def _in_typical_operation(self, failure: Failure, tries: int) -> Failure | None:
         """The same failure with the typical operation in every place, if its cause is not in the operation: an error
         from code that many share, or ranks that fall out of step in a program of several."""
-        case, judgement = failure.program.case, failure.judgement
-        assert case is not None
-        out_of_step = len(case.calls) > 1 and judgement.verdict in OUT_OF_STEP
-        typical = next((op.name for op in self._catalog.values() if op.typical), None)
-        if not typical or not (out_of_step or (judgement.verdict == "error" and judgement.where)):
+        subject, judgement = failure.subject, failure.judgement
+        out_of_step = len(subject.traits) > 1 and judgement.verdict in OUT_OF_STEP
+        if not (out_of_step or (judgement.verdict == "error" and judgement.where)):
             return None
-        program = self._render(replace(case, calls=tuple(replace(call, op=typical) for call in case.calls)), failure)
-        if program is None or program.id == failure.program.id:
-            return failure if program and out_of_step else None
-        found = self._try(program, failure, tries)
+        typical = self._family.typical(subject.case)
+        if (general := next(self._family.others(subject, typical), None)) is None:
+            return failure if subject.case in typical and out_of_step else None
+        found = self._try(general, failure, tries)
         other = found.judgement
         same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
         alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
@@ -94,7 +87,7 @@ class Minimizer:
         rigour = failure.rigour if failure.judgement.verdict == "crash" else "sure"  # a stray death is no miss
         hits = tries = 1
         while tries < (4 if hits == tries else _MOST_TRIES):
-            again = self._executor.trial(failure.program, failure.mode, rigour=rigour)
+            again = self._executor.trial(failure.subject, failure.mode, rigour=rigour)
             hits, tries = hits + failure.judgement.resembles(again), tries + 1
         return hits / tries
 
@@ -104,7 +97,7 @@ class Minimizer:
             if MODES.index(mode) >= MODES.index(failure.mode):
                 break
             cheaper = Failure(
-                failure.program, mode, self._executor.repeat(failure.program, mode, tries, rigour=failure.rigour)
+                failure.subject, mode, self._executor.repeat(failure.subject, mode, tries, rigour=failure.rigour)
             )
             if failure.judgement.resembles(cheaper.judgement) and not self._is_known(cheaper):
                 return cheaper
@@ -112,20 +105,17 @@ class Minimizer:
 
     def _shrink(self, failure: Failure, tries: int) -> tuple[Failure, Failure]:
         """The failure with only removals made, and then in its canonical form."""
-        tried: dict[str, Failure | None] = {failure.program.id: failure}
+        tried: dict[str, Failure | None] = {failure.subject.id: failure}
 
-        def still_fails(case: Case) -> Program | None:
-            program = None if self._clock.out_of_time() else self._render(case, failure)
-            if program is None:
-                return None
-            if program.id not in tried:
-                found = self._try(program, failure, tries)
+        def still_fails(subject: Subject) -> bool:
+            if subject.id not in tried and not self._clock.out_of_time():
+                found = self._try(subject, failure, tries)
                 # Slipping into a known fault would lose this one.
                 alike = failure.judgement.resembles(found.judgement) and not self._is_known(found)
-                tried[program.id] = found if alike else None
-            return program if tried[program.id] else None
+                tried[subject.id] = found if alike else None
+            return bool(tried.get(subject.id))
 
-        smaller = shrink.reduce(failure.program, still_fails)
-        reduced, canonical = tried[smaller.id], tried[shrink.canonicalize(smaller, still_fails).id]
+        smaller = shrink.reduce(self._family, failure.subject, still_fails)
+        reduced, canonical = tried[smaller.id], tried[shrink.canonicalize(self._family, smaller, still_fails).id]
         assert reduced and canonical
         return reduced, canonical

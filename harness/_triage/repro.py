@@ -5,7 +5,7 @@ import base64
 import ctypes
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +15,11 @@ import torch
 from harness._backends.base import Backend
 from harness._judge.errors import ACCIDENT
 from harness._modes import runs_needed
-from harness._render.program import Expected, Program
-from harness._render.values import literal
+from harness._program.forms import Expectation, Expected, Source
+from harness._program.values import literal
 from harness._worker import user_values
 
-_WORKER = Path(__file__).parent.parent / "_worker"
+_PACKAGE = Path(__file__).parent.parent
 _TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     undefined=jinja2.StrictUndefined,
@@ -52,34 +52,35 @@ _SPELLED_OUT = 64  # elements; longer tensors are compressed
 
 
 def repro_script(
-    program: Program,
+    source: Source,
+    expected: Expectation,
     mode: str,
     backend: Backend,
     *,
     title: str,
     arguments: Mapping[str, object] | None,
     tries: int,
-    refusals: Sequence[str],
     patches: Mapping[str, str],
 ) -> str:
     """`arguments` are torch.compile's. `patches` are files to run first, by name: the preload, fixes and config."""
-    everything = [e for rank in program.expected for call in rank for e in call.values() if e]
+    everything = [e for rank in expected.values for seen in rank for e in seen.values() if e]
     main = _TEMPLATES.get_template("repro.py.jinja").render(
-        program=program,
+        source=source,
+        expected=expected,
         backend=backend,
-        expected=[", ".join(map(_expected_source, calls)) for calls in program.expected],
+        values=[", ".join(map(_expected_source, rounds)) for rounds in expected.values],
         tolerant=any(e.rtol or e.atol for e in everything),
         signed=any(e.signed for e in everything),
         plain_values=any(not isinstance(e.value, torch.Tensor) for e in everything),
         compile_arguments=arguments and ", ".join(f"{key}={value!r}" for key, value in arguments.items()),
-        eager_ranks=sorted(program.eager_ranks),
+        eager_ranks=list(source.eager_ranks),
         tries=tries * runs_needed(mode),
-        refusal="|".join(f"(?:{pattern})" for pattern in refusals).replace("(?:(?i)", "(?i:"),
+        refusal="|".join(f"(?:{each.pattern})" for each in expected.refusals).replace("(?:(?i)", "(?i:"),
         patches=patches,
-        accident=ACCIDENT if program.case else "",
+        accident=ACCIDENT if expected.from_oracle else "",
     )
-    text = program.text
-    if program.path:
+    text = source.text
+    if source.path:
         # Keep a user's names and ours apart, and the user's imports first.
         helpers = _helpers(main + "".join(f"{name}(" for name in user_values.__all__))
         names = "|".join(_functions())
@@ -91,7 +92,7 @@ def repro_script(
     header = f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
     script = header + "\n".join(parts)
     # PyTorch's maintainers ask for under 100 lines. A user's text may hold blank lines that matter.
-    return script if program.path or script.count("\n") < 100 else re.sub(r"\n{2,}", "\n", script)
+    return script if source.path or script.count("\n") < 100 else re.sub(r"\n{2,}", "\n", script)
 
 
 def _imports(source: str) -> str:
@@ -108,8 +109,8 @@ def _imports(source: str) -> str:
 def _functions() -> dict[str, str]:
     """The workers' helpers by name, without annotations that would need imports."""
     sources: dict[str, str] = {}
-    for file in ("prelude.py", "replicas.py", "user_values.py"):
-        for node in ast.parse((_WORKER / file).read_text()).body:
+    for file in ("_program/prelude.py", "_backends/replicas.py", "_worker/user_values.py"):
+        for node in ast.parse((_PACKAGE / file).read_text()).body:
             if isinstance(node, ast.FunctionDef):
                 if node.name != "opaque":  # whose annotations are its schema
                     for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
@@ -131,8 +132,8 @@ def _helpers(source: str) -> str:
     return found
 
 
-def _expected_source(call: Mapping[str, Expected | None]) -> str:
-    return "{" + ", ".join(f"{name!r}: {_value_source(each)}" for name, each in call.items() if each) + "}"
+def _expected_source(seen: Mapping[str, Expected | None]) -> str:
+    return "{" + ", ".join(f"{name!r}: {_value_source(each)}" for name, each in seen.items() if each) + "}"
 
 
 def _value_source(expected: Expected) -> str:

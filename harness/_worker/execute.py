@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from harness._backends.base import Backend
-from harness._worker import prelude, user_values, wire
+from harness._program import prelude
+from harness._worker import user_values, wire
 from harness._worker.patching import Patching
 
 _counter = threading.local()
@@ -85,7 +86,7 @@ class Runner:
 
     def run(self, request: wire.Request) -> wire.Reply:
         reply = wire.Reply(
-            status="setup", calls=[], graphs=[], replays=0, compiles=0, error=None, unfinished_work=False, megabytes=0
+            status="setup", rounds=[], graphs=[], replays=0, compiles=0, error=None, unfinished_work=False, megabytes=0
         )
         _counter.compiles = _counter.replays = 0
         pending = _pending_collectives()
@@ -102,11 +103,11 @@ class Runner:
                 reply["status"] = "uncompiled"
                 raise RuntimeError(f"{switch} turns compiling off, so this mode did not run")
             for _ in range(request["runs"]):
-                for arguments in scope["each_call"](self._rank, self._device):
+                for arguments in scope["each_round"](self._rank, self._device):
                     self._backend.materialize()
                     reply["status"], _counter.graphs = "raised", 0
                     observe = functools.partial(scope["observe"], program, self._rank, self._device, *arguments)
-                    reply["calls"].append(self._record(observe))
+                    reply["rounds"].append(self._record(observe))
                     reply["graphs"].append(_counter.graphs)
                     reply["status"] = "setup"
             reply["status"] = "returned"
@@ -125,7 +126,7 @@ class Runner:
             return self._loaded[1:]
         if self._loaded and request["reuse"] and self._compiles <= _MOST_COMPILES:
             earlier, scope, program = self._loaded
-            if all(earlier[key] == request[key] for key in ("graph", "compile", "eager_ranks", "patch")):
+            if all(earlier[key] == request[key] for key in ("function", "compile", "eager_ranks", "patch")):
                 _execute(request, scope)
                 self._loaded = request, scope, program
                 return scope, program

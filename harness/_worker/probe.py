@@ -42,7 +42,7 @@ def _facts(request: dict[str, Any]) -> dict[str, Any]:
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
     if request["preload"] and request["device"] != "cpu":
         run_preload(*request["preload"])
-    backend = make_backend(request["device"], request["transport"])
+    backend = make_backend(request["device"], request["backend"])
     return {
         "torch": build["__version__"],
         "torch_commit": build.get("git_version", ""),
@@ -50,7 +50,7 @@ def _facts(request: dict[str, Any]) -> dict[str, Any]:
         "torch_files": _native_code(Path(spec.origin).parent),
         "python_version": platform.python_version(),
         "platform": platform.platform(),
-        "backend_name": backend.name,
+        "device_name": backend.device,
         **backend.inspect(),
         "device_type": backend.device_type,
     }

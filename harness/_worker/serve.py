@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from harness._backends.base import Backend
-from harness._worker import flight, prelude, wire
+from harness._program import prelude
+from harness._worker import flight, wire
 from harness._worker.activity import Activity
 from harness._worker.execute import Runner, count_cuda_graph_replays, count_graph_runs, why_not_compiling
 from harness._worker.patching import Patching
@@ -99,7 +100,7 @@ class _Rank:
         store: Any
         if key.startswith("/"):
             # Other backends use their store from C++ threads, and for more than PromptStore has.
-            store = PromptStore(key) if self._backend.transport == "gloo" else dist.FileStore(key, -1)
+            store = PromptStore(key) if self._backend.name == "gloo" else dist.FileStore(key, -1)
             self._store = store  # torch keeps only its C++ half alive
         else:
             self._agent_store = self._agent_store or dist.TCPStore(
@@ -110,7 +111,7 @@ class _Rank:
 
     def _leave(self) -> None:
         """Freeing a Gloo group is 20 ms of waiting for its threads, so a side thread drops the last reference."""
-        groups = list(dist.distributed_c10d._world.pg_map) if self._backend.transport == "gloo" else []
+        groups = list(dist.distributed_c10d._world.pg_map) if self._backend.name == "gloo" else []
         prelude.subgroup.cache_clear()
         prelude.mesh.cache_clear()
         dist.destroy_process_group()

@@ -64,7 +64,7 @@ def main(address: str) -> None:
         os.environ.setdefault(name, value)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_caches() / setup["cache"])
     os.environ.update(_NO_GRAPH_CACHES)
-    backend = make_backend(setup["device"], setup["transport"])
+    backend = make_backend(setup["device"], setup["backend"])
     backend.warm(setup["modes"])
     gc.freeze()  # else each worker's first collection copies every page
     _keep_freed_memory()

@@ -7,14 +7,14 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, Literal, TypedDict
 
 SECRET_VARIABLE = "CONFORM_SECRET"
-MAX_RESULT_BYTES = 1 << 30  # from one rank in one call; the driver holds every rank's, twice
+MAX_RESULT_BYTES = 1 << 30  # from one rank in one round; the driver holds every rank's, twice
 # What a rank sees when its peer has gone: a symptom, never the cause.
 PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 
 
 class Setup(TypedDict):
     device: str
-    transport: str
+    backend: str
     modes: list[str]
     fix: bool
     preload: tuple[str, str] | None  # source and path
@@ -36,7 +36,7 @@ class Request(TypedDict):
     requires: tuple[str, ...]
     eager_ranks: list[int]
     runs: int
-    graph: str  # the source of `program`
+    function: str  # the source of `program`
     reuse: bool  # keep the last request's compiled function, if it is the same
     patch: Patch
     awaited: list[int]  # ranks that get their full time even after another has raised
@@ -59,8 +59,8 @@ class Packed(TypedDict):
 
 class Reply(TypedDict):
     status: Literal["returned", "raised", "setup", "missing", "oversized", "uncompiled"]
-    calls: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
-    graphs: list[int]  # how many compiled graphs ran in each call
+    rounds: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
+    graphs: list[int]  # how many compiled graphs ran in each round
     replays: int  # of CUDA graphs
     compiles: int
     error: Raised | None

@@ -1,0 +1,201 @@
+"""What a family must answer, and what it may add."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from hypothesis import reject
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
+
+from harness._families.subject import Subject
+from harness._judge.verdict import Judgement
+from harness._program.emit import emit
+from harness._program.evaluate import evaluate, expectation
+from harness._program.graph import Program
+from harness._program.nodes import Collective, Inapplicable, Value
+from harness._program.semantics import Semantics
+from harness._program.smaller import smaller
+from harness._program.state import Exchange
+from harness._program.traits import call_traits, size_traits, traits
+from harness._settings import Plan
+
+C = TypeVar("C")
+
+
+@dataclass(frozen=True)
+class Target:
+    """An operation to search. It gets a pytest item at each world size, listed under `path`."""
+
+    op: str
+    path: Path | None = None
+    doc: str = ""
+    function: str = ""  # a dotted name, without which this torch cannot run it
+    traced: bool = True
+    min_size: int = 1
+
+
+@dataclass(frozen=True)
+class Space:
+    """What one item may draw."""
+
+    op: str
+    world_size: int
+    dtypes: Sequence[str]
+    companions: Sequence[str] = ()  # operations that may come earlier in the same program
+    runnable: Callable[[str], bool] = lambda _: True  # whether the backend can run a trait at all
+    wanted: Collection[str] = ()  # traits that coverage still lacks
+
+
+class NoReference(Exception):
+    """The run that was to give the expected values failed, which is the case's verdict."""
+
+    def __init__(self, mode: str, judgement: Judgement) -> None:
+        self.mode, self.judgement = mode, judgement
+
+
+@contextmanager
+def only_applicable() -> Iterator[None]:
+    """Within a strategy: a draw that has no exact answer is made again."""
+    try:
+        yield
+    except Inapplicable:
+        reject()
+
+
+class Family(ABC, Generic[C]):
+    """A kind of program, whose cases are records of type C. See docs/design.md."""
+
+    name: ClassVar[str]
+    record: ClassVar[type]
+    searched: ClassVar[bool] = True  # or else users give its cases, and want an answer in every mode
+
+    def __init__(self, cases_folder: Path) -> None:
+        self.targets: Mapping[str, Target] = {}
+
+    @abstractmethod
+    def cases(self, space: Space) -> st.SearchStrategy[Subject]:
+        """What to try."""
+
+    @abstractmethod
+    def subject(self, case: C) -> Subject:
+        """What source runs, and what is expected. Raises Inapplicable if there is no exact answer."""
+
+    @abstractmethod
+    def smaller(self, case: C) -> Sequence[C]:
+        """What is simpler, the boldest first."""
+
+    def applicable(self, cases: Iterable[C]) -> Iterator[Subject]:
+        for case in cases:
+            with suppress(Inapplicable):
+                yield self.subject(case)
+
+    def others(self, subject: Subject, cases: Iterable[C]) -> Iterator[Subject]:
+        """Those of these cases that apply and differ from the subject's, under its patch."""
+        for other in self.applicable(case for case in cases if case != subject.case):
+            if other.id != subject.id:
+                yield replace(other, patch=subject.patch)
+
+    def load(self, spec: Mapping[str, Any]) -> C:
+        case: C = TypeAdapter(self.record).validate_python(spec)
+        return case
+
+    # For cases that users give.
+
+    def given(self, plan: Plan) -> Sequence[C]:
+        return ()
+
+    def referenced(self, subject: Subject, plan: Plan, trial: Callable[[Subject, str], Judgement]) -> Subject:
+        """With the expected values that only the workers can compute. Raises NoReference, or TaskError."""
+        return subject
+
+    # For the search.
+
+    def survey(self, space: Space, seed: int, shared_with: Sequence[int] = ()) -> Iterable[Subject]:
+        """A plain case, changed in one respect at a time. The items at the world sizes `shared_with` divide them."""
+        return ()
+
+    def refusal_survey(self, space: Space) -> Iterable[Subject]:
+        """Plain cases that between them show what a backend refuses. All ranks are alike."""
+        return ()
+
+    def variants(self, subject: Subject, *, resize: bool) -> Iterable[Subject]:
+        """Cases that the same compiled function can serve: other data, or other sizes."""
+        return ()
+
+    def sizes(self, case: C) -> object:
+        return None
+
+    def following(self, case: C, earlier: C) -> Sequence[C]:
+        """The case, with a first round of the sizes that its function was compiled for."""
+        return ()
+
+    # For triage.
+
+    def plainer(self, case: C) -> Sequence[C]:
+        """As large, but with simpler alternatives. They bring different starts to one minimal case."""
+        return ()
+
+    def essence(self, case: C, *, last_call: bool = False) -> list[str]:
+        """The traits that set it apart from the plainest case. They name a finding."""
+        return []
+
+    def trigger(self, case: C) -> list[str]:
+        """What `without` would have to take out for its fault to go."""
+        return []
+
+    def without(self, case: C, trigger: Sequence[str], change: Mapping[str, Value], calls: set[int]) -> C:
+        """With an entry's `change` made in these calls, and its `trigger` taken out."""
+        return case
+
+    def typical(self, case: C) -> Sequence[C]:
+        """With the most ordinary operation in every call."""
+        return ()
+
+    def bare_calls(self, case: C) -> Sequence[C]:
+        """Each call by itself, with nothing that uses its result."""
+        return ()
+
+    def surroundings(self, case: C) -> set[str]:
+        """What there is around a single call: `steps`, `backward`, both or neither."""
+        return {"steps"}
+
+    def under(self, case: C, semantics: Semantics) -> Subject | None:
+        """With the values that a known fault gives. Raises Inapplicable."""
+        return None
+
+
+class GraphFamily(Family[Program]):
+    """A family whose record is the program itself. It only has to draw them, and say what their calls mean."""
+
+    record = Program
+    _adapter = TypeAdapter(Program)
+
+    @abstractmethod
+    def programs(self, space: Space) -> st.SearchStrategy[Program]: ...
+
+    @abstractmethod
+    def meaning(self, call: Collective, exchange: Exchange) -> None: ...
+
+    def cases(self, space: Space) -> st.SearchStrategy[Subject]:
+        return self.programs(space).map(only_applicable()(self.subject))
+
+    def subject(self, case: Program) -> Subject:
+        states, source = evaluate(case, self.meaning), emit(case)
+        found, spec = traits(case, states, source), self._adapter.dump_python(case, mode="json", exclude_defaults=True)
+        op, dtype, telling = case.calls[-1].op, case.rounds[0].tensors[0].dtype, "empty" not in found[-1]
+        covers = found[-1] if telling else frozenset({"empty"})
+        return Subject(self.name, case, spec, op, source, expectation(case, states), found, dtype, covers, telling)
+
+    def essence(self, case: Program, *, last_call: bool = False) -> list[str]:
+        calls = case.calls[-1:] if last_call else case.calls
+        found = size_traits(case.world_size, len(case.calls)).union(
+            *(call_traits("", c.shape, c.options) for c in calls)
+        )
+        return sorted(found - {"op="})
+
+    def smaller(self, case: Program) -> Sequence[Program]:
+        return list(smaller(case, evaluate(case, self.meaning)[0]))

@@ -1,0 +1,25 @@
+"""An operation, as its case file declares it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    describe: Callable[[Any], None]  # it takes a Site
+    doc: str
+    function: str
+    also: tuple[str, ...]
+    traced: bool
+    differentiable: bool
+    min_size: int
+    typical: bool
+    path: Path = Path()
+
+    @property
+    def module(self) -> str:
+        """`dist`, `funcol` or `nn`: it decides how groups and reduce ops are spelled."""
+        return self.function.partition(".")[0]

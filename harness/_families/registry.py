@@ -1,0 +1,15 @@
+"""The families. A new one is a module, and a line here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from harness._families.base import Family
+from harness._families.collective.family import Collectives
+from harness._families.script import Scripts
+
+Families = Mapping[str, Family[Any]]
+
+FAMILIES: dict[str, type[Family[Any]]] = {
+    Collectives.name: Collectives,
+    Scripts.name: Scripts,
+}

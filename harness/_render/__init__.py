@@ -1,1 +1,0 @@
-"""Step 2: turn a case into program text and the documented result."""

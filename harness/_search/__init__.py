@@ -1,0 +1,1 @@
+"""Chooses which case runs next, and in which mode."""

@@ -1,0 +1,65 @@
+"""What can be told of a case before it runs: that a known fault or a refusal will stop it."""
+
+from collections.abc import Iterator, Sequence
+
+from harness._families.base import Target
+from harness._families.registry import Families
+from harness._families.subject import Subject
+from harness._judge.verdict import Judgement
+from harness._modes import EAGER
+from harness._search.refusals import Refusals, has_subgroup, is_lopsided
+from harness._settings import Plan
+from harness._triage.known import Entry
+from harness._triage.witnesses import KnownFaults
+from harness._trials.executor import Executor
+
+
+class Foresight:
+    def __init__(self, plan: Plan, executor: Executor, families: Families, known: KnownFaults) -> None:
+        self._plan, self._executor, self._backend, self._known = plan, executor, executor.backend, known
+        self._targets = {op: target for family in families.values() for op, target in family.targets.items()}
+        self.refusals = Refusals(self._targets, executor.tabled_refusals)
+        self._spoiling: set[str] = set()  # findings whose errors have cost the workers
+        self._reachable: dict[str, bool] = {}
+
+    def learn(self, subject: Subject, judgement: Judgement, finding: str | None) -> None:
+        if finding and judgement.outcome.spoiled:
+            self._spoiling.add(finding)
+        elif not finding and self._backend.costly_groups:
+            self.refusals.learn(subject, judgement)
+
+    def can_reach(self, target: Target) -> bool:
+        """False for an operation that this torch lacks or this backend cannot run."""
+        if target.op not in self._reachable:
+            size = self._executor.pool.world_size or self._plan.world_sizes[0]
+            self._reachable[target.op] = not self._backend.cannot_run({f"op={target.op}"}) and (
+                not target.function or self._executor.has_function(target.function, size)
+            )
+        return self._reachable[target.op]
+
+    def left_to_witness(self, subject: Subject, mode: str) -> Entry | None:
+        """A known fault that would cost the workers."""
+        if entry := next(self._predicted(subject, mode, ("hang", "crash")), None):
+            return entry
+        # In a subgroup, an error may depend on which member a rank is.
+        errors = self._predicted(subject, mode, ("error",)) if self._backend.costly_groups else ()
+        return next(
+            (e for e in errors if e.id in self._spoiling or is_lopsided(subject) or has_subgroup(subject)), None
+        )
+
+    def obstacle(self, subject: Subject, mode: str) -> str:
+        """What a compile would probably be spent on, if anything."""
+        if any(map(self._backend.surely_refuses, subject.traits)) or self._executor.cannot_run(subject):
+            return "the backend does not take it"
+        if not subject.source.traceable and self._targets[subject.op].traced:
+            return "Dynamo does not trace it"
+        entry = next(self._predicted(subject, mode, ("error", "hang", "crash", "graph-break")), None)
+        return f"stops at {entry.id}" if entry else ""
+
+    def _predicted(self, subject: Subject, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
+        modes = {mode, EAGER} if subject.source.runs_eager_code else {mode}
+        # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
+        for entry in (*self._known.in_force, *(self._known.drafts if self._plan.budget else ())):
+            alike = not set(verdicts).isdisjoint(entry.verdicts) and any(map(entry.covers_mode, modes))
+            if alike and entry.covers_calls(subject.traits) and self._known.stands(entry):
+                yield entry

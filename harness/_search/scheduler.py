@@ -1,0 +1,204 @@
+"""The scheduler: which case runs next, and in which mode.
+
+Every case runs in eager first, which is nearly free. A compile then goes to the one that adds most for its cost.
+"""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from harness import _weights as weights
+from harness._backends.base import Backend
+from harness._families.base import Family, Space, Target
+from harness._families.registry import Families
+from harness._families.subject import Subject
+from harness._judge.verdict import Judgement
+from harness._modes import EAGER, uses_inductor
+from harness._search.costs import Costs
+from harness._search.coverage import Coverage, counts
+from harness._search.draws import MOST_BARREN_BATCHES, batch, space_on, stream
+from harness._search.foresight import Foresight
+from harness._search.shares import Item, Shares, kind
+from harness._settings import Plan
+from harness._triage.clock import Clock
+
+_MOST_PASSED_OVER = 60  # foreseen refusals in a row; then the backend takes next to nothing of this operation
+
+
+@dataclass
+class Turn:
+    """The engine fills in the rest before it asks for the next. A case that it did not run gets no judgement."""
+
+    subject: Subject
+    mode: str
+    after: Subject | None = None  # the one that has just run, whose compiled function this one shares
+    judgement: Judgement | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    case: Any  # not its subject, whose tensors may be large
+    covers: frozenset[str]
+    graphs: int
+    obstacles: dict[str, str]  # by the modes in which it has yet to run; empty where none is expected
+
+
+def survey_refusals(
+    ops: Sequence[tuple[Family[Any], Target]], world_size: int, backend: Backend, foresight: Foresight, deadline: float
+) -> Iterator[Turn]:
+    """Each answer is judged as any case is, so a refusal that the backend's table lacks is a finding."""
+    for family, target in ops:
+        space = space_on(backend, target.op, world_size)
+        for subject in family.refusal_survey(space) if foresight.can_reach(target) else ():
+            if time.time() > deadline:
+                return
+            if not foresight.refusals.is_costly(subject):
+                yield (turn := Turn(subject, EAGER))
+                foresight.refusals.learn_surveyed(subject, turn.judgement)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        families: Families,
+        foresight: Foresight,
+        clock: Clock,
+        items: Sequence[Item],
+        own: Sequence[Item],
+    ) -> None:
+        self._plan, self._backend, self._families, self._foresight, self._clock = (
+            plan,
+            backend,
+            families,
+            foresight,
+            clock,
+        )
+        self._items = [item for item in items if foresight.can_reach(item.target)]
+        self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
+        self._costs = Costs()
+        self.coverage: dict[str, Coverage] = {}  # by operation
+
+    def turns(self, item: Item) -> Iterator[Turn]:
+        plan, family, op, size = self._plan, self._families[item.family], item.target.op, item.world_size
+        companions = sorted({e.target.op for e in self._items if e.target.traced and e.family == item.family})
+        space = space_on(self._backend, op, size, companions)
+        if item not in self._items:  # one record of why it is not covered
+            plain = islice(stream(family.cases(space), op), 1)
+            yield from (Turn(subject, mode) for subject in plain for mode in plan.modes)
+            return
+        # Without a budget an item's cases must not depend on which items ran before it, here or elsewhere.
+        if not plan.budget:
+            self.coverage[op] = Coverage(op, (plan.world_sizes.index(size), len(plan.world_sizes)))
+        coverage = self.coverage.setdefault(op, Coverage(op))
+        search = _Search(plan, family, space, coverage, self._foresight, self._costs)
+        for mode in self._shares.modes(item):
+            started, key = self._clock.searching(), (item.target.traced, mode)
+            for turn in search.screen() if mode == EAGER else search.compile(mode, self._backend.reuses_graphs):
+                yield turn
+                self._shares.ran[size] += bool(turn.judgement and turn.judgement.tried)
+                if turn.after and self._clock.out_of_time():
+                    break
+            self._shares.spent[key] = self._shares.spent.get(key, 0.0) + self._clock.searching() - started
+            if search.is_spent(mode):
+                return
+
+
+class _Search:
+    """The cases of one item."""
+
+    def __init__(
+        self, plan: Plan, family: Family[Any], space: Space, coverage: Coverage, foresight: Foresight, costs: Costs
+    ) -> None:
+        self._plan, self._family, self._space, self._coverage = plan, family, space, coverage
+        self._foresight, self._refusals, self._costs = foresight, foresight.refusals, costs
+        self._candidates: deque[_Candidate] = deque(maxlen=weights.CANDIDATES)
+        self._seen: set[str] = set()
+        self._batches = self._barren = 0
+        self._eager = self._eager_cases()
+
+    def is_spent(self, mode: str) -> bool:
+        return self._barren >= MOST_BARREN_BATCHES and not any(mode in each.obstacles for each in self._candidates)
+
+    def screen(self) -> Iterator[Turn]:
+        """One case in eager."""
+        for subject in islice(self._eager, _MOST_PASSED_OVER):
+            if (yield from self._screened(subject)):
+                return
+        self._barren = MOST_BARREN_BATCHES
+
+    def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:
+        """One case with a compile of its own, after the eager runs that choose it and before those that reuse it."""
+        coverage = self._coverage
+        for subject in self._drawn(mode):
+            yield from self._screened(subject)
+        wanted = coverage.wanted(mode)
+
+        def worth(each: _Candidate) -> float:
+            gain = coverage.gain(each.covers, mode, wanted, doomed=bool(each.obstacles[mode]))
+            return gain / self._costs.estimate(each.covers, each.graphs, mode)
+
+        if best := max((each for each in self._candidates if mode in each.obstacles), key=worth, default=None):
+            tried = coverage.suspects(best.covers, mode) if best.obstacles.pop(mode) else best.covers
+            turn = Turn(self._family.subject(best.case), mode)
+            yield from [turn] * (not self._refusals.is_costly(turn.subject))
+            coverage.record(turn.subject, mode, turn.judgement, tried)
+            if turn.judgement and turn.judgement.verdict == "pass" and counts(turn.subject, mode, turn.judgement):
+                if self._plan.budget:
+                    self._costs.record(best.covers, best.graphs, mode, turn.seconds)
+                yield from self._reused(turn.subject, mode) if reuses_graphs else ()
+
+    def _drawn(self, mode: str) -> list[Subject]:
+        plan, space = self._plan, replace(self._space, wanted=self._coverage.wanted(mode))
+        self._batches += 1
+        drawn = batch(
+            self._family.cases(space), f"{plan.seed} {space.op} {space.world_size} {self._batches}", self._seen
+        )
+        self._barren = 0 if drawn else self._barren + 1
+        return drawn
+
+    def _eager_cases(self) -> Iterator[Subject]:
+        """Under a budget, drawn cases take turns with the survey, so that an item with little time has some of each."""
+        plan, drawn = self._plan, self._drawn_for_eager()
+        for subject in self._family.survey(self._space, plan.seed, () if plan.budget else plan.world_sizes):
+            if subject.id not in self._seen:
+                self._seen.add(subject.id)
+                yield subject
+                yield from islice(drawn, bool(plan.budget))
+        yield from drawn
+
+    def _drawn_for_eager(self) -> Iterator[Subject]:
+        while self._barren < MOST_BARREN_BATCHES:
+            yield from self._drawn(EAGER)
+
+    def _screened(self, subject: Subject) -> Generator[Turn, None, bool]:
+        """Make it a candidate. It runs in eager first, and gives True, unless that is sure to be refused."""
+        turn, modes = Turn(subject, EAGER), self._plan.modes
+        if runs := EAGER in modes and self._refusals.worth_running(subject):
+            yield turn
+            self._coverage.record(subject, EAGER, turn.judgement)
+        verdict = turn.judgement.verdict if turn.judgement else "pass"
+        stopped = "" if verdict in ("pass", "wrong") else f"{verdict} in eager"
+        compiled = (mode for mode in modes if mode != EAGER and not self._refusals.foresees(subject, mode))
+        obstacles = {mode: self._foresight.obstacle(subject, mode) or stopped for mode in compiled}
+        self._coverage.offer(subject, self._space, obstacles)
+        self._candidates.append(_Candidate(subject.case, subject.covers, subject.source.graphs, obstacles))
+        return runs
+
+    def _reused(self, compiled: Subject, mode: str) -> Iterator[Turn]:
+        """Get more out of a graph that is paid for. It stops once variants cause compiles of their own."""
+        source, budget = compiled.source, self._plan.budget
+        resize = source.dynamic == "dynamic" or (source.dynamic == "automatic" and source.graphs > 1)
+        number = weights.MORE_SHAPES[kind(mode) if budget else "quick"] if resize else weights.MORE_DATA
+        spare_compiles = int(bool(budget) and not uses_inductor(mode))
+        for variant in islice(self._family.variants(compiled, resize=resize), number if source.traceable else 0):
+            yield (turn := Turn(variant, mode, after=compiled))
+            self._coverage.record(variant, mode, turn.judgement)
+            spare_compiles -= bool(turn.judgement and turn.judgement.outcome.compiled_anew)
+            if not turn.judgement or turn.judgement.verdict != "pass" or spare_compiles < 0:
+                return

@@ -1,0 +1,103 @@
+"""The engine: each case is run and judged, its failure triaged, and both stored. Start reading here."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from harness._backends import make_backend
+from harness._families.registry import Families
+from harness._families.subject import Subject
+from harness._judge.verdict import Judgement, as_reported
+from harness._run.pool import Pool
+from harness._search.foresight import Foresight
+from harness._search.scheduler import Turn
+from harness._session.journal import Journal
+from harness._settings import Plan
+from harness._store.records import Note
+from harness._triage.clock import Clock
+from harness._triage.failure import Failure
+from harness._triage.known import Entry
+from harness._triage.triager import Triager
+from harness._triage.witnesses import KnownFaults
+from harness._trials.executor import Executor
+
+
+class Engine:
+    """It puts the parts together, and none of them calls back into it."""
+
+    def __init__(
+        self, plan: Plan, families: Families, entries: Sequence[Entry], slot: int, say: Callable[[str], None]
+    ) -> None:
+        backend = make_backend(plan.device, plan.backend)
+        self.plan, self.families, self.clock, self.journal = plan, families, Clock(plan), Journal(Path(plan.folder))
+        self.executor = Executor(Pool(plan, backend, slot, say), backend, plan)
+        self.known = KnownFaults(plan, self.executor, families, entries)
+        self.foresight = Foresight(plan, self.executor, families, self.known)
+        self.triager = Triager(plan, self.executor, families, self.known, self.clock)
+        self._leads: list[Failure] = []
+        self._noted_sizes: set[int] = set()
+
+    def run(self, search: Iterable[Turn]) -> None:
+        for turn in search:
+            started = self.clock.searching()
+            turn.judgement = self.check(turn.subject, turn.mode, after=turn.after)
+            turn.seconds = self.clock.searching() - started
+            while self._leads:
+                lead = self._leads.pop()
+                self.check(lead.subject, lead.mode)
+
+    def check(
+        self, subject: Subject, mode: str, *, tries: int = 1, always: bool = False, after: Subject | None = None
+    ) -> Judgement | None:
+        """A known fault that would cost the workers is left to its witness, unless `always`.
+
+        `after` is the subject that has just run, whose compiled function this one shares.
+        """
+        if not always and (entry := self.foresight.left_to_witness(subject, mode)):
+            self.journal.record(subject, mode, Judgement(entry.verdicts[0]), finding=entry.id, skipped=True)
+            return None
+        started, reused, family = time.monotonic(), "", self.families[subject.family]
+        if after is None:
+            judgement = self.executor.repeat(subject, mode, tries)
+        elif (judgement := self.executor.trial(subject, mode, reuse=True)).is_fault:
+            # Its repro must fail without help: by itself, or after a round of the sizes that were compiled for.
+            alone = [subject, *family.others(subject, family.following(subject.case, after.case))]
+            again = ((each, self.executor.trial(each, mode)) for each in alone)
+            subject, judgement = next((each for each in again if each[1].is_fault), (subject, judgement))
+        elif not judgement.outcome.compiled_anew:
+            reused = "data" if family.sizes(subject.case) == family.sizes(after.case) else "shapes"
+        self.settle(subject, mode, judgement, time.monotonic() - started, reused)
+        return as_reported(subject.expected, mode, judgement)
+
+    def settle(self, subject: Subject, mode: str, judgement: Judgement, seconds: float, reused: str = "") -> None:
+        finding = None
+        try:
+            if judgement.is_fault:
+                found = self.triager.attribute(Failure(subject, mode, judgement))
+                finding = found.id
+                if found.finding:
+                    self.journal.publish(found.finding)
+                for minimal in found.minimal:  # so that --cases-from and diff have it too
+                    self.journal.record(minimal.subject, minimal.mode, minimal.judgement, finding=finding)
+                self._leads += found.leads
+            self.foresight.learn(subject, judgement, finding)
+        finally:  # an interrupt while shrinking must not lose the verdict
+            self.store_incidents()
+            self.journal.record(subject, mode, judgement, seconds, finding, reused=reused)
+
+    def store_incidents(self) -> None:
+        """What the trials have met with on the way: new workers, lost ones, and faults that did not come back."""
+        executor, journal = self.executor, self.journal
+        for size in executor.pool.joined.keys() - self._noted_sizes:
+            self._noted_sizes.add(size)
+            journal.note(Note(kind="workers", data=executor.pool.joined[size]))
+        while executor.notices:
+            journal.note(Note(kind="notice", text=executor.notices.pop(0)))
+        while executor.lapses.unreported:
+            lapse = executor.lapses.unreported.pop(0)
+            subject, judgement = lapse.subject, lapse.judgement
+            text = f"{judgement.verdict} in {subject.id} ({lapse.mode}), but not on fresh workers: {judgement.message}"
+            journal.note(Note(kind="notice", text=text, data={"case": subject.id, "verdict": judgement.verdict}))
+            if lapse.op:
+                journal.publish(finding := self.triager.dossiers.recurring(lapse))
+                journal.record(subject, lapse.mode, judgement, judgement.outcome.waited, finding.id)

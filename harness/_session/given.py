@@ -1,0 +1,92 @@
+"""Runs cases that are given and not searched for: a user's files, a stored run's cases, or its new findings."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from harness._errors import TaskError
+from harness._families.base import NoReference
+from harness._families.subject import Subject
+from harness._program.nodes import Inapplicable
+from harness._session.engine import Engine
+from harness._session.witness import run_witness
+from harness._settings import Plan
+from harness._store.reader import StoredRun
+from harness._store.records import Finding, Note
+from harness._triage.failure import tries_for
+
+
+@dataclass(frozen=True)
+class Given:
+    family: str
+    id: str
+    spec: dict[str, Any]
+    mode: str
+    tries: int = 1
+    reused: bool = False  # it shared the graph of the case before it
+
+
+def finding_cases(finding: Finding, modes: Iterable[str]) -> list[Given]:
+    return [Given(finding.family, finding.case, finding.spec, mode, tries_for(finding.hit_rate)) for mode in modes]
+
+
+def stored_cases(plan: Plan, stored: StoredRun) -> dict[tuple[int, str], list[Given]]:
+    """By world size and operation, in the order in which they ran."""
+    only = plan.options.only
+    findings = {finding.case: finding for finding in stored.findings() if only in (None, finding.id)}
+    if only and findings:
+        return {(f.world_size, f.op): finding_cases(f, plan.modes) for f in findings.values()}
+    cases: dict[tuple[int, str], dict[tuple[str, str], Given]] = defaultdict(dict)
+    for result in (*stored.results(), *stored.skipped()):
+        if only in (None, result.case) and result.world_size in plan.world_sizes:
+            tries = tries_for(findings[result.case].hit_rate) if result.case in findings else 1
+            for mode in plan.modes if only else [result.mode]:
+                each = Given(result.family, result.case, result.spec, mode, tries, bool(result.reused) and not only)
+                cases[result.world_size, result.op].setdefault((result.case, mode), each)
+    return {key: list(found.values()) for key, found in sorted(cases.items())}
+
+
+def run_given(cases: Iterable[Given], always: bool, engine: Engine) -> None:
+    entries = [entry for entry in engine.known.entries if entry.covers_place(engine.plan) and not always]
+    done: set[tuple[str, str]] = set()
+    compiled: Subject | None = None
+    for _, same_case in groupby(cases, key=lambda given: given.id):
+        runs = list(same_case)
+        if (subject := _subject(runs[0], engine)) is None:
+            continue
+        for entry in [entry for entry in entries if entry.witness == subject.case]:
+            entries.remove(entry)
+            done |= {(subject.id, mode) for mode in run_witness(entry, engine)}
+        unsupported = {}
+        for given in (run for run in runs if run.mode in engine.plan.modes and (run.id, run.mode) not in done):
+            after = (
+                compiled if given.reused and compiled and compiled.source.function == subject.source.function else None
+            )
+            judgement = engine.check(subject, given.mode, tries=given.tries, always=always, after=after)
+            compiled = after or subject
+            if judgement and judgement.verdict == "unsupported" and not engine.families[subject.family].searched:
+                unsupported[given.mode] = judgement.message
+        if unsupported:
+            modes, cause = ", ".join(unsupported), next(iter(unsupported.values()))
+            name = subject.source.path or subject.op
+            raise TaskError(f"{name} was not checked in {modes} ({cause}); choose other --modes or a --device")
+
+
+def _subject(given: Given, engine: Engine) -> Subject | None:
+    """None if it has had its verdict already."""
+    try:
+        family = engine.families[given.family]
+        subject = family.subject(family.load(given.spec))
+    except (Inapplicable, KeyError) as error:
+        raise TaskError(f"case {given.id} does not fit these case files ({error}); give the same --cases") from error
+    try:
+        subject = family.referenced(subject, engine.plan, engine.executor.trial)
+    except NoReference as failed:
+        engine.settle(subject, failed.mode, failed.judgement, 0.0)
+        return None
+    if subject.expected.open_ended:
+        text = f"{subject.op}: eager does not give `expected`, so gradients and arguments were not compared."
+        engine.journal.note(Note(kind="notice", text=text))
+    return subject

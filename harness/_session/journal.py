@@ -1,0 +1,61 @@
+"""Writes what one process finds into the run folder."""
+
+from pathlib import Path
+
+from harness._families.subject import Subject
+from harness._judge.verdict import Judgement, as_reported
+from harness._search.coverage import counts
+from harness._store import writer
+from harness._store.records import Finding, Note, Result
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.new_findings: dict[str, str] = {}  # titles by id
+        self.hit: set[str] = set()  # the findings that the current item ran into
+
+    def note(self, note: Note) -> None:
+        writer.append(self._folder, writer.NOTES, note)
+
+    def publish(self, finding: Finding) -> None:
+        if finding.state == "new":
+            self.new_findings[finding.id] = f"{finding.title}: {finding.message}"
+        writer.append(self._folder, writer.FINDINGS, finding)
+
+    def record(
+        self,
+        subject: Subject,
+        mode: str,
+        judgement: Judgement,
+        seconds: float = 0.0,
+        finding: str | None = None,
+        *,
+        reused: str = "",
+        skipped: bool = False,
+    ) -> None:
+        judgement = as_reported(subject.expected, mode, judgement)
+        self.hit |= {finding} if finding and not skipped else set()
+        result = Result(
+            case=subject.id,
+            op=subject.op,
+            mode=mode,
+            dynamic=subject.source.dynamic,
+            world_size=subject.world_size,
+            dtype=subject.dtype,
+            verdict=judgement.verdict,
+            seconds=round(seconds, 4),
+            finding=finding,
+            message=judgement.message,
+            calls=len(subject.expected.values[0]),
+            reused=reused,
+            reason=judgement.reason,
+            tried=judgement.tried,
+            hangs=judgement.hangs,
+            family=subject.family,
+            collectives=len(subject.expected.ops) or None,
+            compiled=judgement.outcome.compiled_anew,
+            counts=counts(subject, mode, judgement),
+            spec=subject.spec,
+        )
+        writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

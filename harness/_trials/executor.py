@@ -1,0 +1,177 @@
+"""Runs one subject in one mode, as many times as it takes to trust the verdict."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from harness._backends.base import Backend
+from harness._families.subject import Subject
+from harness._judge.errors import first_error, full_text, headline
+from harness._judge.verdict import Judgement, judge, judge_error
+from harness._modes import EAGER, compile_arguments, runs_needed
+from harness._patterns import all_hold
+from harness._program.forms import Expectation, Source
+from harness._program.nodes import Refusal
+from harness._run.pool import Pool
+from harness._run.torchrun import Lost
+from harness._settings import Plan
+from harness._trials.lapses import Lapses
+from harness._worker.outcome import Outcome
+from harness._worker.wire import PEER_GONE, Patch, Request
+
+# Unless it must be "sure", a first hang or crash stands, and "hasty" hardly waits for one. These are for
+# searches whose end result is confirmed.
+Rigour = Literal["sure", "once", "hasty"]
+
+_FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
+_HASTY_PATIENCE = 0.8
+_ATTEMPTS = 5
+_BUILD_FAILED = re.compile(r"CppCompileError|\.so: (file too short|invalid ELF|undefined symbol|cannot )")
+_SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
+
+
+class Executor:
+    def __init__(self, pool: Pool, backend: Backend, plan: Plan) -> None:
+        self.pool, self.backend = pool, backend
+        self._timeout, self._torch = plan.timeout, plan.environment["torch"]
+        self.lapses = Lapses(plan.timeout)
+        self.notices: list[str] = []
+
+    def expected(self, subject: Subject) -> Expectation:
+        """With the refusals that this backend is allowed."""
+        return replace(subject.expected, refusals=(*subject.expected.refusals, *self.tabled_refusals(*subject.traits)))
+
+    def tabled_refusals(self, *calls: frozenset[str]) -> list[Refusal]:
+        return [
+            Refusal(capability.reason, capability.pattern)
+            for capability in self.backend.capabilities()
+            if capability.pattern and any(all_hold(capability.traits, traits) for traits in calls)
+        ]
+
+    def cannot_run(self, subject: Subject) -> str:
+        if subject.world_size > self.pool.capacity:
+            return f"it needs {subject.world_size} ranks"
+        return next(filter(None, map(self.backend.cannot_run, subject.traits)), "")
+
+    def has_function(self, name: str, world_size: int) -> bool:
+        nothing = "program = None\ndef each_round(rank, device): return []"
+        with contextlib.suppress(Lost):
+            replies = self.run_once(Source(nothing, world_size, requires=(name,)), self._timeout).replies
+            return not any(reply["status"] == "missing" for reply in replies.values())
+        return True  # its cases will tell
+
+    def run_once(self, source: Source, patience: float) -> Outcome:
+        """In eager, unjudged and whatever the backend's table says. Raises Lost."""
+        return self.pool.run(self._request(source, EAGER), source.world_size, patience)
+
+    def trial(self, subject: Subject, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
+        """With `reuse`, the function compiled for the last subject serves again if its source is the same."""
+        if reason := self.cannot_run(subject):
+            return Judgement("unsupported", reason, reason=reason, tried=False)
+        source, invalid = subject.source, subject.expected.must_reject
+        # An eager rank would be left waiting while the others fail to trace.
+        strands = bool(source.eager_ranks) and not source.traceable and self.backend.costly_groups
+        whole = not (source.breaks_graph or strands)
+        first = self._settled(subject, mode, whole, rigour, reuse)
+        error = first_error(first.outcome)
+        if mode != EAGER and not (whole or source.traceable or invalid) and first.verdict == "pass":
+            return replace(first, verdict="graph-break", message="Dynamo does not trace this collective")
+        if mode == EAGER or not whole or not error or first.verdict == "crash":
+            partly_eager = first.partly_eager or source.partly_eager or not whole
+            return replace(first, partly_eager=partly_eager, broke_graph=not whole)
+        if source.traceable and not error["from_tracing"]:
+            return replace(first, partly_eager=source.partly_eager)
+        second = self._settled(subject, mode, False, rigour, False)
+        if second.verdict == "pass" and not invalid:
+            claimed = source.traceable and first.verdict != "unsupported"
+            return Judgement(
+                "graph-break", headline(error), full_text(error), error["where"], claimed=claimed, outcome=first.outcome
+            )
+        if second.verdict == "error" and not invalid and _SHAPE_CHECK_FAILED.search(error["message"]):
+            # The tracer found a fault of its own, which eager's error would hide.
+            return judge_error(error, self.expected(subject).refusals, first.outcome)
+        return replace(second, partly_eager=True, broke_graph=True)
+
+    def trial_anyway(self, subject: Subject, mode: str) -> Judgement:
+        """Once, of a case that the backend's table leaves out."""
+        return self._settled(subject, mode, False, "hasty", False)
+
+    def repeat(self, subject: Subject, mode: str, tries: int, *, rigour: Rigour = "sure") -> Judgement:
+        """The first fault in so many tries, or else the last judgement."""
+        for _ in range(tries - 1):
+            if (judgement := self.trial(subject, mode, rigour=rigour)).is_fault:
+                return judgement
+        return self.trial(subject, mode, rigour=rigour)
+
+    def _request(self, source: Source, mode: str, whole: bool = True, reuse: bool = False) -> Request:
+        return Request(
+            text=source.text,
+            path=source.path,
+            compile=compile_arguments(mode, source.dynamic, whole, self._torch),
+            requires=source.requires,
+            eager_ranks=list(source.eager_ranks),
+            runs=runs_needed(mode),
+            function=source.function,
+            reuse=reuse,
+            patch=Patch(fixes=[], config={}),
+            awaited=[],
+        )
+
+    def _settled(self, subject: Subject, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
+        """A hang, a death or a lost peer is the case's own only if it happens again on fresh workers."""
+        source, expected = subject.source, self.expected(subject)
+        request = self._request(source, mode, whole, reuse)
+        request["patch"] = Patch(fixes=list(subject.patch.fixes), config=dict(subject.patch.config))
+        request["awaited"] = list(expected.rejecting)
+        needs_graph = mode != EAGER and (whole or (source.breaks_graph and source.traceable))
+        doubts: list[Judgement] = []
+        for _ in range(_ATTEMPTS):
+            if source.path:
+                self.pool.refresh()  # a user's program may leave anything behind, DTensor's cached groups for one
+            hasty = rigour == "hasty" and not any("large" in traits for traits in subject.traits)
+            brief = _HASTY_PATIENCE if hasty else _FIRST_PATIENCE
+            patient = doubts or (rigour == "sure" and self.lapses.under_watch(subject))
+            patience = self._timeout if patient else min(self._timeout, brief * self.backend.slowness)
+            try:
+                outcome = self.pool.run(request, subject.world_size, patience)
+            except Lost as error:
+                self.notices.append(f"torchrun was lost ({error}) and started again")
+                continue
+            self.lapses.count_run(subject)
+            judgement = judge(expected, outcome, needs_graph=needs_graph)
+            limit = self.backend.set_up_failure
+            if limit and judgement.verdict == "crash" and re.search(limit, judgement.detail):
+                reason = f"{self.backend.label} cannot run this program"
+                return Judgement("unsupported", reason, reason=reason, tried=False)
+            if judgement.verdict == "wrong":
+                self.pool.doubt_group()
+            if _BUILD_FAILED.search(judgement.detail + judgement.message) and self.pool.abandon_compile_cache():
+                self.notices.append(
+                    f"a C++ build failed during {subject.id}, so it was tried again on an empty compile cache"
+                )
+                continue
+            if outcome.oversized or outcome.uncompiled:
+                return judgement
+            suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
+            if not suspect:
+                for doubt in doubts:
+                    self.lapses.add(subject, mode, doubt)
+                return replace(judgement, hangs=sum(doubt.verdict == "hang" for doubt in doubts))
+            if _confirmed(judgement, doubts, rigour):
+                return judgement
+            doubts.append(judgement)
+            self.pool.refresh()
+        last = f"; the last: {doubts[-1].message}" if doubts else ""
+        return Judgement("unknown", f"no stable outcome in {_ATTEMPTS} attempts{last}")
+
+
+def _confirmed(judgement: Judgement, earlier: Sequence[Judgement], rigour: Rigour) -> bool:
+    """An attempt that something outside ended confirms only a fault that ends every attempt that way."""
+    outside = judgement.outcome.hit_from_outside
+    repeats = sum((each.verdict, each.outcome.hit_from_outside) == (judgement.verdict, outside) for each in earlier)
+    if outside:
+        return repeats == _ATTEMPTS - 1
+    # Two stray aborts can hit one slow compile, and a third try costs only a fork.
+    return rigour != "sure" or repeats >= (2 if judgement.verdict == "crash" else 1)

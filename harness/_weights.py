@@ -1,0 +1,49 @@
+"""Every number that steers the search, with its reason. None names an operation, a trait or a fault."""
+
+# Drawing. An option leaves its default with its own chance times the density of the case.
+
+ORDINARY = 0.5  # an option that everyday programs use: even odds, since nothing says which side has the faults
+RARE = 0.15  # one that few use, or that keeps the rest of a case from being tested
+LINKED = 1.0  # an operand from an earlier call: calls that share no tensor are only two programs in a row
+DENSITIES = (0.3, 0.5, 0.9)  # sparse cases get past loud faults, and dense ones find interactions
+LARGE = 0.02  # a large block, which costs as much as thirty small ones
+DEGENERATE = 0.07  # an empty block, and a 0-d one: most options do not apply to them
+OTHER_DTYPE = 0.7  # not float32, which gets more than its share since it is the one that takes every option
+REPEATED = 0.5  # an earlier call is a twin of the next: compilers merge and reorder calls that look alike
+AIM = 0.7  # a value that a mode still lacks. Not always, since one such value can rule out another
+
+# Choosing what to compile. A trait that has not run in the mode is worth its option's chance, so plain ones go first.
+
+PAIR = 0.0005  # a new pair of traits: the hundred pairs of a long case are together worth less than one rare trait
+DOOMED = 0.1  # of its worth, for a case that will probably stop at a refusal or a known fault
+ATTEMPTS = 3  # compiles that may fail to cover a trait before no more cases are aimed at it
+AIMED_AT = 12  # the most worthy traits that are lacking, and their equals: about as many as one case has
+OTHERS_PART = 0.5  # of its worth, for a trait that the item at another world size is to cover
+CANDIDATES = 120  # kept to choose from: scoring more would take as long as an eager case
+
+# Reusing a graph that passed. Another case through it costs a hundredth of the compile or less.
+
+MORE_DATA = 2  # through a static graph, where only the values can differ
+MORE_SHAPES = {"quick": 8, "traced": 48, "inductor": 96}  # only Inductor has loops, whose tails depend on the size
+
+# A run without a budget, by kind of mode.
+
+QUICK_TOTAL = {"eager": 2800, "traced": 160, "inductor": 14}  # cases: about a minute of each kind on 2 cores
+QUICK_MOST = {"eager": 160, "traced": 30, "inductor": 8}  # for one item: by then it has run most of its traits
+UNTRACED = {"eager": 0.8, "traced": 0.06, "inductor": 0.04}  # of a traced item's cases: it runs eager code anyway
+
+# A run with a budget.
+
+TRACED_TIME = 5.0  # a traced item's time, as a multiple of another's: it has three modes to cover, two of them slow
+# Shares of the measured time, by whether Dynamo traces the operation. Most compiled faults show in tracing.
+TIME = {
+    True: {"eager": 0.16, "traced": 0.48, "inductor": 0.36},
+    False: {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
+}
+VARIANT_TIME = 0.25  # of plain Inductor's, for a mode that changes one of its settings
+SCREENING = 100  # eager cases before an item's first compile: they find the loud faults, which compiles then avoid
+LEAST_CHEAP_GRAPHS = 5  # for a traced item, even if that takes twice its time: they cost less than one of Inductor's
+LEAST_OF_MEAN = 0.7  # of the earlier world sizes' cases, which a later one gets even if that takes longer
+TRIAGE_RESERVE = 0.3  # the most of an item's time that is kept back for the triage of later ones
+LIMIT_RESERVE = 0.25  # of a limit, kept back evenly for the items still to come, so that none is left out whole
+REFUSAL_SURVEY = 0.25  # the most of a run that learning a backend's refusals may take
