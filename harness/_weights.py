@@ -19,12 +19,13 @@ DOOMED = 0.1  # of its worth, for a case that will probably stop at a refusal or
 ATTEMPTS = 3  # compiles that may fail to cover a trait before no more cases are aimed at it
 AIMED_AT = 12  # the most worthy traits that are lacking, and their equals: about as many as one case has
 OTHERS_PART = 0.5  # of its worth, for a trait that the item at another world size is to cover
+FURTHER_CALL = 0.5  # of the cost of compiling one call, for each other call in the program: as measured in aot_eager
 CANDIDATES = 120  # kept to choose from: scoring more would take as long as an eager case
 
 # Reusing a graph that passed. Another case through it costs a hundredth of the compile or less.
 
 MORE_DATA = 2  # through a static graph, where only the values can differ
-MORE_SHAPES = {"quick": 8, "traced": 48, "inductor": 96}  # only Inductor has loops, whose tails depend on the size
+MORE_SHAPES = {"quick": 8, "traced": 32, "inductor": 64}  # only Inductor has loops, whose tails depend on the size
 
 # A run without a budget, by kind of mode.
 
@@ -42,7 +43,8 @@ TIME = {
 }
 VARIANT_TIME = 0.25  # of plain Inductor's, for a mode that changes one of its settings
 SCREENING = 100  # eager cases before an item's first compile: they find the loud faults, which compiles then avoid
-LEAST_CHEAP_GRAPHS = 5  # for a traced item, even if that takes twice its time: they cost less than one of Inductor's
+LEAST_CHEAP_GRAPHS = 5  # for a traced item, before Inductor's first: together they cost less than that
+OVERDRAFT = 1.25  # of an item's time, for those first compiles. If all take it, the last item is left half its share
 LEAST_OF_MEAN = 0.7  # of the earlier world sizes' cases, which a later one gets even if that takes longer
 TRIAGE_RESERVE = 0.3  # the most of an item's time that is kept back for the triage of later ones
 LIMIT_RESERVE = 0.25  # of a limit, kept back evenly for the items still to come, so that none is left out whole

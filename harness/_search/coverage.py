@@ -26,6 +26,7 @@ class Coverage:
     def __init__(self, op: str, part: tuple[int, int] = (0, 1)) -> None:
         self._op, self._part = op, part
         self._goals: dict[str, float] = {}
+        self._needs: dict[str, frozenset[str]] = {}  # by goal: what all the cases that offered it have had
         self._covered: dict[str, set[str]] = defaultdict(set)  # by mode, as all below
         self._pairs: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
         self._attempts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -33,17 +34,19 @@ class Coverage:
         self._doomed: dict[str, Counter[str]] = defaultdict(Counter)
         self._obstacles: dict[str, str] = {}
 
-    def offer(self, subject: Subject, space: Space, obstacles: dict[str, str]) -> None:
-        """Learn of a candidate, and of what is expected to stop it in each compiled mode, if anything is."""
-        dtypes = {option_trait("dtype", dtype): ORDINARY for dtype in space.dtypes}
-        offered = {**dtypes, **subject.goals}
+    def offer(self, subject: Subject, space: Space) -> None:
+        offered = {**{option_trait("dtype", dtype): ORDINARY for dtype in space.dtypes}, **subject.goals}
         self._goals |= {goal: offered[goal] for goal in offered.keys() - self._goals.keys() if space.runnable(goal)}
-        for mode, obstacle in obstacles.items():
-            if obstacle:
-                self._doomed[mode].update(subject.covers)
-                self._obstacles = dict.fromkeys(subject.covers - self._hopeful[mode], obstacle) | self._obstacles
-            else:
-                self._hopeful[mode] |= subject.covers
+        for goal in subject.goals if subject.telling else ():
+            self._needs[goal] = self._needs.get(goal, subject.covers) & subject.covers
+
+    def foresee(self, traits: frozenset[str], mode: str, obstacle: str) -> None:
+        """Learn what is expected to stop a candidate, if anything is. A trait that dooms others takes all the blame."""
+        if not obstacle:
+            self._hopeful[mode] |= traits
+        elif traits.isdisjoint(self._hopeless(mode)):
+            self._doomed[mode].update(traits)
+            self._obstacles = dict.fromkeys(traits & self._hopeless(mode), obstacle) | self._obstacles
 
     def record(self, subject: Subject, mode: str, judgement: Judgement | None, tried: Collection[str] = ()) -> None:
         """One fault hides what else a case would show, so only a pass covers. `tried` are the traits it was run for."""
@@ -61,10 +64,14 @@ class Coverage:
 
     def wanted(self, mode: str) -> dict[str, float]:
         """The goals to aim at, with their worth. Rare ones get their turn when few ordinary ones are left."""
-        hopeless = {t for t, count in self._doomed[mode].items() if count >= ATTEMPTS} - self._hopeful[mode]
+        hopeless = self._hopeless(mode)
         lacking = {t: worth for t, worth in self._worths(mode) if self._attempts[mode][t] < ATTEMPTS}
         least = min(sorted((lacking[t] for t in lacking.keys() - hopeless), reverse=True)[:AIMED_AT], default=0.0)
         return {trait: worth for trait, worth in lacking.items() if worth >= least and trait not in hopeless}
+
+    def aims(self, mode: str) -> set[str]:
+        """What draws should favour: the wanted goals, and the traits without which they are not on offer."""
+        return {trait for goal in self.wanted(mode) for trait in (goal, *self._needs.get(goal, ()))}
 
     def gain(self, traits: frozenset[str], mode: str, wanted: dict[str, float], *, doomed: bool) -> float:
         if doomed:
@@ -83,6 +90,9 @@ class Coverage:
         lacking = self._goals.keys() - {trait for traits in covered.values() for trait in traits}
         obstacles = {trait: obstacle for trait, obstacle in self._obstacles.items() if trait in lacking}
         return Reach(op=self._op, goals=sorted(self._goals), covered=covered, obstacles=obstacles)
+
+    def _hopeless(self, mode: str) -> set[str]:
+        return {trait for trait, count in self._doomed[mode].items() if count >= ATTEMPTS} - self._hopeful[mode]
 
     def _worths(self, mode: str) -> Iterator[tuple[str, float]]:
         """Of the goals that are not covered. An option's values go to the items in turn."""

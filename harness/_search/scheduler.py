@@ -1,6 +1,6 @@
 """The scheduler: which case runs next, and in which mode.
 
-Every case runs in eager first, which is nearly free. A compile then goes to the one that adds most for its cost.
+A compile goes to the candidate that adds most for its cost, once it has run in eager, which is nearly free.
 """
 
 import time
@@ -17,7 +17,7 @@ from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER, uses_inductor
-from harness._search.costs import Costs
+from harness._search.costs import Costs, size_of
 from harness._search.coverage import Coverage, counts
 from harness._search.draws import MOST_BARREN_BATCHES, batch, space_on, stream
 from harness._search.foresight import Foresight
@@ -39,12 +39,13 @@ class Turn:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Candidate:
     case: Any  # not its subject, whose tensors may be large
     covers: frozenset[str]
-    graphs: int
+    size: float
     obstacles: dict[str, str]  # by the modes in which it has yet to run; empty where none is expected
+    screened: bool = False
 
 
 def survey_refusals(
@@ -72,13 +73,8 @@ class Scheduler:
         items: Sequence[Item],
         own: Sequence[Item],
     ) -> None:
-        self._plan, self._backend, self._families, self._foresight, self._clock = (
-            plan,
-            backend,
-            families,
-            foresight,
-            clock,
-        )
+        self._plan, self._backend, self._families = plan, backend, families
+        self._foresight, self._clock = foresight, clock
         self._items = [item for item in items if foresight.can_reach(item.target)]
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
@@ -128,7 +124,7 @@ class _Search:
     def screen(self) -> Iterator[Turn]:
         """One case in eager."""
         for subject in islice(self._eager, _MOST_PASSED_OVER):
-            if (yield from self._screened(subject)):
+            if (yield from self._screened(self._candidate(subject), subject)):
                 return
         self._barren = MOST_BARREN_BATCHES
 
@@ -136,25 +132,30 @@ class _Search:
         """One case with a compile of its own, after the eager runs that choose it and before those that reuse it."""
         coverage = self._coverage
         for subject in self._drawn(mode):
-            yield from self._screened(subject)
-        wanted = coverage.wanted(mode)
-
-        def worth(each: _Candidate) -> float:
-            gain = coverage.gain(each.covers, mode, wanted, doomed=bool(each.obstacles[mode]))
-            return gain / self._costs.estimate(each.covers, each.graphs, mode)
-
-        if best := max((each for each in self._candidates if mode in each.obstacles), key=worth, default=None):
+            self._candidate(subject)
+        while (best := self._best(mode)) and not best.screened:
+            yield from self._screened(best, self._family.subject(best.case))
+        if best:
             tried = coverage.suspects(best.covers, mode) if best.obstacles.pop(mode) else best.covers
             turn = Turn(self._family.subject(best.case), mode)
             yield from [turn] * (not self._refusals.is_costly(turn.subject))
             coverage.record(turn.subject, mode, turn.judgement, tried)
             if turn.judgement and turn.judgement.verdict == "pass" and counts(turn.subject, mode, turn.judgement):
                 if self._plan.budget:
-                    self._costs.record(best.covers, best.graphs, mode, turn.seconds)
+                    self._costs.record(best.covers, best.size, mode, turn.seconds)
                 yield from self._reused(turn.subject, mode) if reuses_graphs else ()
 
+    def _best(self, mode: str) -> _Candidate | None:
+        wanted = self._coverage.wanted(mode)
+
+        def worth(each: _Candidate) -> float:
+            gain = self._coverage.gain(each.covers, mode, wanted, doomed=bool(each.obstacles[mode]))
+            return gain / self._costs.estimate(each.covers, each.size, mode)
+
+        return max((each for each in self._candidates if mode in each.obstacles), key=worth, default=None)
+
     def _drawn(self, mode: str) -> list[Subject]:
-        plan, space = self._plan, replace(self._space, wanted=self._coverage.wanted(mode))
+        plan, space = self._plan, replace(self._space, wanted=self._coverage.aims(mode))
         self._batches += 1
         drawn = batch(
             self._family.cases(space), f"{plan.seed} {space.op} {space.world_size} {self._batches}", self._seen
@@ -176,18 +177,25 @@ class _Search:
         while self._barren < MOST_BARREN_BATCHES:
             yield from self._drawn(EAGER)
 
-    def _screened(self, subject: Subject) -> Generator[Turn, None, bool]:
-        """Make it a candidate. It runs in eager first, and gives True, unless that is sure to be refused."""
-        turn, modes = Turn(subject, EAGER), self._plan.modes
-        if runs := EAGER in modes and self._refusals.worth_running(subject):
+    def _candidate(self, subject: Subject) -> _Candidate:
+        modes = (mode for mode in self._plan.modes if mode != EAGER and not self._refusals.foresees(subject, mode))
+        obstacles = {mode: self._foresight.obstacle(subject, mode) for mode in modes}
+        self._coverage.offer(subject, self._space)
+        for mode in filter(obstacles.get, obstacles):
+            self._coverage.foresee(subject.covers, mode, obstacles[mode])
+        self._candidates.append(_Candidate(subject.case, subject.covers, size_of(subject), obstacles))
+        return self._candidates[-1]
+
+    def _screened(self, candidate: _Candidate, subject: Subject) -> Generator[Turn, None, bool]:
+        """It runs in eager, and gives True, unless that is sure to be refused."""
+        turn, candidate.screened = Turn(subject, EAGER), True
+        if runs := EAGER in self._plan.modes and self._refusals.worth_running(subject):
             yield turn
             self._coverage.record(subject, EAGER, turn.judgement)
         verdict = turn.judgement.verdict if turn.judgement else "pass"
-        stopped = "" if verdict in ("pass", "wrong") else f"{verdict} in eager"
-        compiled = (mode for mode in modes if mode != EAGER and not self._refusals.foresees(subject, mode))
-        obstacles = {mode: self._foresight.obstacle(subject, mode) or stopped for mode in compiled}
-        self._coverage.offer(subject, self._space, obstacles)
-        self._candidates.append(_Candidate(subject.case, subject.covers, subject.source.graphs, obstacles))
+        for mode in [mode for mode, obstacle in candidate.obstacles.items() if not obstacle]:
+            candidate.obstacles[mode] = "" if verdict in ("pass", "wrong") else f"{verdict} in eager"
+            self._coverage.foresee(subject.covers, mode, candidate.obstacles[mode])
         return runs
 
     def _reused(self, compiled: Subject, mode: str) -> Iterator[Turn]:

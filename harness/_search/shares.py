@@ -79,7 +79,7 @@ class Shares:
         yield from takewhile(lambda _: within(0.5), [EAGER] * weights.SCREENING * (EAGER in plan.modes))
         compiled = [mode for mode in plan.modes if traced and mode != EAGER and not mode.startswith("inductor_")]
         cheap = [mode for mode in compiled if not uses_inductor(mode)] * weights.LEAST_CHEAP_GRAPHS
-        yield from takewhile(lambda _: within(2), [*cheap, *compiled])
+        yield from takewhile(lambda _: within(weights.OVERDRAFT), [*cheap, *compiled])
         while within(1):
             yield min(plan.modes, key=lambda mode: self.spent.get((traced, mode), 0.0) / _time_share(mode, traced))
 

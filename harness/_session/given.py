@@ -76,8 +76,9 @@ def run_given(cases: Iterable[Given], always: bool, engine: Engine) -> None:
 
 def _subject(given: Given, engine: Engine) -> Subject | None:
     """None if it has had its verdict already."""
+    if not (family := engine.families.get(given.family)):
+        raise TaskError(f"this conform has no family {given.family}; run its cases with the one that stored them")
     try:
-        family = engine.families[given.family]
         subject = family.subject(family.load(given.spec))
     except (Inapplicable, KeyError) as error:
         raise TaskError(f"case {given.id} does not fit these case files ({error}); give the same --cases") from error
