@@ -52,12 +52,8 @@ def read_toml(path: Path, model: type[Model]) -> Model:
     except pydantic.ValidationError as error:
         # A misspelt key is also a missing one, and the spelling is the more useful to hear of.
         problem = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN)
-        complaint = {
-            **dict.fromkeys(_UNKNOWN, "unknown key; remove or respell it"),
-            "missing": "missing; add it",
-        }.get(
-            problem["type"],
-            f"{problem['msg'].removeprefix('Value error, ')} (got {str(problem['input'])[:60]!r})",
+        complaint = {**dict.fromkeys(_UNKNOWN, "unknown key; remove or respell it"), "missing": "missing; add it"}.get(
+            problem["type"], f"{problem['msg'].removeprefix('Value error, ')} (got {str(problem['input'])[:60]!r})"
         )
         raise ConformError(f"{path}: {_location(data, problem['loc'])}: {complaint}") from error
 

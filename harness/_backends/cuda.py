@@ -78,11 +78,7 @@ class Cuda(Backend):
         if not torch.backends.cuda.is_built():
             raise Unusable(f"torch {torch.__version__} is a CPU build; choose a CUDA build with PYTHON or TORCH")
         self._try_gpus()
-        facts = {
-            "devices": torch.cuda.device_count(),
-            "gpu": torch.cuda.get_device_name(0),
-            "cuda": torch.version.cuda,
-        }
+        facts = {"devices": torch.cuda.device_count(), "gpu": torch.cuda.get_device_name(0), "cuda": torch.version.cuda}
         if self.name == "nccl":
             if not dist.is_nccl_available():
                 raise Unusable("this torch was built without NCCL; use another build, or --backend gloo")

@@ -23,26 +23,15 @@ XLA = (
     *ANY_BACKEND,
     Capability(("*layout=*",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(("group=*",), "XLA's functional kernels ignore subgroups", None, _KERNELS),
-    Capability(
-        ("values=wide",),
-        "XLA flushes subnormals, and TPUs emulate 64-bit values",
-        None,
-        _X64_REPORT,
-    ),
+    Capability(("values=wide",), "XLA flushes subnormals, and TPUs emulate 64-bit values", None, _X64_REPORT),
     Capability(("invalid=*",), "XLA promises no check of an output's dtype or size", None, _GROUP),
     Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(
-        ("reduce=avg|reduce=bxor",),
-        "XLA has no AVG or BXOR",
-        r"reduce op|AllReduce ?[Tt]ype: (avg|bxor)",
-        _GROUP,
+        ("reduce=avg|reduce=bxor",), "XLA has no AVG or BXOR", r"reduce op|AllReduce ?[Tt]ype: (avg|bxor)", _GROUP
     ),
     Capability(("splits=uneven|sizes=uneven",), "XLA has no uneven collectives", None, _GROUP),
     Capability(
-        ("splits=even",),
-        "XLA's eager all-to-all takes no split sizes",
-        r"non-empty output_split_sizes",
-        _GROUP,
+        ("splits=even",), "XLA's eager all-to-all takes no split sizes", r"non-empty output_split_sizes", _GROUP
     ),
     Capability((), "XLA does not implement this", r"NotImplementedError|No backend type associated", _GROUP),
 )
@@ -98,10 +87,7 @@ class _Xla(Backend):
         os.environ["PJRT_DEVICE"] = "CPU"
         from torch_xla._internal import tpu
 
-        facts: dict[str, Any] = {
-            "devices": tpu.num_available_chips(),
-            "torch_xla": metadata.version("torch_xla"),
-        }
+        facts: dict[str, Any] = {"devices": tpu.num_available_chips(), "torch_xla": metadata.version("torch_xla")}
         if facts["devices"]:
             _require_one_device_per_process(tpu)
             facts["device_name"] = Tpu.device

@@ -59,25 +59,12 @@ def _shows(stored: StoredRun, finding: Finding, release: str) -> bool | None:
         ["--preload", settings["preload"]] if settings.get("preload") else []
     )
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "harness",
-            "replay",
-            str(stored.folder),
-            finding.id,
-            "--strict",
-            *flags,
-        ]
+        command = [sys.executable, "-m", "harness", "replay", str(stored.folder), finding.id, "--strict", *flags]
         command += ["--python", python, "--modes", finding.modes[0], "--out", folder]
         done = subprocess.run(command, capture_output=True, text=True)
         results = list(StoredRun.open(folder).results()) if (Path(folder) / "run.json").exists() else []
     verdicts = {result.verdict for result in results if result.case == finding.case}
     shows = True if finding.verdict in verdicts else False if verdicts and verdicts <= {"pass", "graph-break"} else None
-    answer = {
-        True: "bad",
-        False: "good",
-        None: f"cannot tell ({', '.join(verdicts) or done.stderr.strip()})",
-    }[shows]
+    answer = {True: "bad", False: "good", None: f"cannot tell ({', '.join(verdicts) or done.stderr.strip()})"}[shows]
     print(f"{release}: {answer}", flush=True)
     return shows

@@ -49,11 +49,7 @@ def _list(arguments: argparse.Namespace) -> int:
             continue
         backend = make_backend(facts["device_name"], None)
         extras = [f"{facts['devices']} devices"] * bool(facts["devices"]) + [f"with {chosen}"] * (chosen != python)
-        print(
-            f"yes  {device:<9}{', '.join([backend.label, *extras])}",
-            *backend.notices(facts["devices"]),
-            sep=". ",
-        )
+        print(f"yes  {device:<9}{', '.join([backend.label, *extras])}", *backend.notices(facts["devices"]), sep=". ")
     problem = compiler_problem()
     print(f"{'no ' if problem else 'yes'}  inductor {problem or 'a C++ compiler is on the path'}")
     if sys.platform != "linux":

@@ -25,8 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
     names = [stored.folder.name for stored in runs]
     unique = len(set(names)) == len(names)
     write_index(
-        folder,
-        [Row(name if unique else given, s) for name, given, s in zip(names, arguments.runs, runs, strict=True)],
+        folder, [Row(name if unique else given, s) for name, given, s in zip(names, arguments.runs, runs, strict=True)]
     )
     print(f"Report: {folder / 'index.html'}")
     return 0

@@ -64,22 +64,6 @@ def run(options: Options) -> int:
 
 def _pytest_arguments(plan: Plan, targets: list[Path], configuration: Path) -> list[str]:
     root = configuration.parent if targets == [configuration] else plan.cases
-    isolation = [
-        "-c",
-        str(configuration),
-        f"--rootdir={root}",
-        "--noconftest",
-        "-p",
-        "no:cacheprovider",
-        "-s",
-    ]
+    isolation = ["-c", str(configuration), f"--rootdir={root}", "--noconftest", "-p", "no:cacheprovider", "-s"]
     selection = ["-k", plan.options.keyword] if plan.options.keyword else []
-    return [
-        *map(str, targets),
-        *isolation,
-        "--assert=plain",
-        "-p",
-        "harness._cli.plugin",
-        "--conform=-",
-        *selection,
-    ]
+    return [*map(str, targets), *isolation, "--assert=plain", "-p", "harness._cli.plugin", "--conform=-", *selection]

@@ -101,7 +101,4 @@ def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tup
         index.insert(0, at)
     change = " (it must stay unchanged)" if expected.role == "input" else ""
     values = f"is {elements(actual, first, 1)[0]}, expected {elements(wanted, first, 1)[0]}"
-    return (
-        f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ",
-        first,
-    )
+    return (f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ", first)

@@ -52,10 +52,7 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
     rows = {op: [cells.get((op, *column)) for column in columns] for op in sorted({op for op, _, _ in cells})}
 
     drawn = len(frame) + len(skipped)
-    sizes = {
-        "stopped at it": frame[is_known].groupby("finding").size(),
-        "not run": skipped.groupby("finding").size(),
-    }
+    sizes = {"stopped at it": frame[is_known].groupby("finding").size(), "not run": skipped.groupby("finding").size()}
     blinded = pd.DataFrame(sizes).fillna(0).astype(int).sort_values("stopped at it", ascending=False)
     return Coverage(
         columns=columns,

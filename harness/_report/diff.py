@@ -97,10 +97,7 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
         ]
         by_chance = name in had and min(finding.hit_rate, had[name].hit_rate) < 1
         if len(broke) and not by_chance:
-            section, evidence = (
-                "regressed",
-                f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}",
-            )
+            section, evidence = ("regressed", f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}")
         elif len(worse):
             section, evidence = "regressed", f"{plural(len(worse), 'case')} raised before, such as {_example(worse)}"
         elif name in had or (len(rows) and (rows["verdict_old"] == rows["verdict_new"]).all()):
@@ -175,11 +172,7 @@ def _environment_changes(old: StoredRun, new: StoredRun) -> list[tuple[str, str,
 
 
 def diff_markdown(diff: Diff) -> str:
-    parts = [
-        f"## {markdown(diff.sentence)}",
-        diff.pairing,
-        *(f"> {markdown(warning)}" for warning in diff.warnings),
-    ]
+    parts = [f"## {markdown(diff.sentence)}", diff.pairing, *(f"> {markdown(warning)}" for warning in diff.warnings)]
     for section, changes in diff.changes.items():
         if changes:
             rows = [(c.title, c.finding.id if c.finding else "", c.evidence) for c in changes]

@@ -33,24 +33,14 @@ def junit_xml(run: Run, frame: pd.DataFrame, findings: Sequence[Finding]) -> str
 
     for finding in findings:
         outcome = {"new": "failure", "known": "skipped", "fixed": ""}[finding.state]
-        add(
-            "findings",
-            finding.id,
-            outcome,
-            f"{finding.state}: {finding.title}: {finding.message} ({finding.repro})",
-        )
+        add("findings", finding.id, outcome, f"{finding.state}: {finding.title}: {finding.message} ({finding.repro})")
     new = {finding.id for finding in findings if finding.state == "new"}
     for (op, mode), rows in frame.groupby(["op", "mode"]):
         hit, verdicts = sorted(new & set(rows["finding"])), set(rows["verdict"])
         outcome = "failure" if hit else "error" if "unknown" in verdicts else "" if "pass" in verdicts else "skipped"
         add(str(op), str(mode), outcome, ", ".join(hit or sorted(verdicts)), rows["seconds"].sum())
     incomplete = run.status != "complete" or run.problems
-    add(
-        "run",
-        "complete",
-        "error" if incomplete else "",
-        " ".join([verdict_sentence(run, findings), *run.problems]),
-    )
+    add("run", "complete", "error" if incomplete else "", " ".join([verdict_sentence(run, findings), *run.problems]))
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

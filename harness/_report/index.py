@@ -127,10 +127,7 @@ def write_index(
     parts = [f"## {markdown(sentence)}", table(["run", "outcome", "since the previous night"], lines)]
     if new:
         parts.append(
-            table(
-                ["verdict", "new finding", "id"],
-                [(f.verdict, f.title, f.id) for f in grid.values() if f.id in new],
-            )
+            table(["verdict", "new finding", "id"], [(f.verdict, f.title, f.id) for f in grid.values() if f.id in new])
         )
     writer.write(folder / "index.html", page)
     writer.write(folder / "summary.md", "\n\n".join(parts) + "\n")

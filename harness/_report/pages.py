@@ -39,11 +39,7 @@ TEMPLATES.tests["web"] = lambda link: link.startswith(("https://", "http://"))
 
 
 def report_page(
-    stored: StoredRun,
-    frame: pd.DataFrame,
-    findings: Sequence[Finding],
-    coverage: Coverage,
-    drafts: Mapping[str, str],
+    stored: StoredRun, frame: pd.DataFrame, findings: Sequence[Finding], coverage: Coverage, drafts: Mapping[str, str]
 ) -> str:
     repros = {f.id: path.read_text(encoding="utf-8") for f in findings if (path := stored.folder / f.repro).exists()}
     return TEMPLATES.get_template("report.html").render(

@@ -28,10 +28,7 @@ def ask(workers: Mapping[int, Connection], kind: str, body: Any, patience: float
     awaited, grace = set(body["awaited"] if kind == "run" else ()), None
     while pending:
         stop_if_interrupted()
-        ready = wait(
-            list(pending),
-            max(0.0, min(deadline, started + _COMPILE_SECONDS + patience) - time.monotonic()),
-        )
+        ready = wait(list(pending), max(0.0, min(deadline, started + _COMPILE_SECONDS + patience) - time.monotonic()))
         if not ready:
             break
         for connection in [each for each in pending if each in ready]:

@@ -209,11 +209,7 @@ class Pool:
         for rank, identity in enumerate(identities):
             found = {**identity, "device": identity["device"].partition(":")[0]}
             asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.backend}
-            for key, wanted in {
-                **asked,
-                "device": environment["device_type"],
-                "torch": environment["torch"],
-            }.items():
+            for key, wanted in {**asked, "device": environment["device_type"], "torch": environment["torch"]}.items():
                 if found[key] != wanted:
                     raise ConformError(
                         f"worker {rank} has {key} {found[key]}, not {wanted}, so its verdicts would mislead; "

@@ -83,11 +83,7 @@ class Torchrun:
         else:
             host, _, port = self.channel.address.rpartition(":")
             meeting = [f"--node-rank={node}", f"--master-addr={host}", f"--master-port={int(port) + 1}"]
-        shape = [
-            f"--nnodes={self._nodes}",
-            f"--nproc-per-node={self._processes // self._nodes}",
-            "--max-restarts=0",
-        ]
+        shape = [f"--nnodes={self._nodes}", f"--nproc-per-node={self._processes // self._nodes}", "--max-restarts=0"]
         return [*shape, *meeting, str(BOOT), "serve", self.channel.address]
 
     def greet(self) -> None:

@@ -18,13 +18,7 @@ def check_shards(runs: Sequence[StoredRun]) -> None:
         chosen = [
             settings.get(key) for key in ("profile", "world_sizes", "modes", "families", "keyword", "strict", "fix")
         ]
-        return (
-            settings["shard"][1],
-            chosen,
-            environment["torch"],
-            environment["device"],
-            environment["backend"],
-        )
+        return (settings["shard"][1], chosen, environment["torch"], environment["device"], environment["backend"])
 
     numbers = [stored.run.settings["shard"][0] for stored in runs]
     if any(setup(stored) != setup(runs[0]) for stored in runs) or len(set(numbers)) < len(numbers):
@@ -36,8 +30,7 @@ def merge_shards(runs: Sequence[StoredRun], folder: Path) -> StoredRun:
         paths = [path for stored in runs if (path := stored.folder / journal).exists()]
         # A shard that was killed may end in half a line, which must not swallow the next shard's first.
         writer.write(
-            folder / journal,
-            "".join(path.read_text("utf-8", "replace").rstrip("\n") + "\n" for path in paths),
+            folder / journal, "".join(path.read_text("utf-8", "replace").rstrip("\n") + "\n" for path in paths)
         )
     run = runs[0].run.model_copy(deep=True)
     count = run.settings.pop("shard")[1]

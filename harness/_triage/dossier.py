@@ -73,13 +73,7 @@ class Dossiers:
         return finding
 
     def _finding(
-        self,
-        name: str,
-        state: State,
-        title: str,
-        failure: Failure,
-        by_mode: Mapping[str, Judgement],
-        hit_rate: float,
+        self, name: str, state: State, title: str, failure: Failure, by_mode: Mapping[str, Judgement], hit_rate: float
     ) -> Finding:
         subject, judgement = failure.subject, failure.judgement
         error = first_error(judgement.outcome)
@@ -174,11 +168,7 @@ def _evidence(subject: Subject, judgement: Judgement, by_mode: Mapping[str, Judg
             continue
         wanted = tensors[name].value
         columns = [
-            Column(
-                label="expected",
-                note=str(tuple(wanted.shape)),
-                values=elements(wanted, start, _SHOWN_ELEMENTS),
-            )
+            Column(label="expected", note=str(tuple(wanted.shape)), values=elements(wanted, start, _SHOWN_ELEMENTS))
         ]
         for mode in sorted(by_mode, key=MODES.index):
             columns.append(_column(mode, by_mode[mode], rank, round_, name, tensors[name], start))

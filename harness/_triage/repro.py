@@ -98,10 +98,7 @@ def repro_script(
 def _imports(source: str) -> str:
     modules = [name for name in _STANDARD if re.search(rf"\b{name}\.", source)]
     lines = [f"import {', '.join(modules)}", "from math import inf, nan, prod"]
-    lines += [
-        "import torch, torch.distributed as dist",
-        *(v for k, v in _IMPORTS.items() if re.search(k, source)),
-    ]
+    lines += ["import torch, torch.distributed as dist", *(v for k, v in _IMPORTS.items() if re.search(k, source))]
     return "\n".join(lines) + "\n"
 
 

@@ -203,12 +203,7 @@ def _snapshot(value: Any) -> Any:
 def _pack(copy: torch.Tensor, dtype: str, stride: tuple[int, ...]) -> wire.Packed:
     host = copy.cpu().resolve_conj().resolve_neg().contiguous()
     data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
-    return {
-        "dtype": dtype.removeprefix("torch."),
-        "shape": tuple(host.shape),
-        "stride": tuple(stride),
-        "data": data,
-    }
+    return {"dtype": dtype.removeprefix("torch."), "shape": tuple(host.shape), "stride": tuple(stride), "data": data}
 
 
 def _describe(error: BaseException) -> wire.Raised:

@@ -28,20 +28,8 @@ Import it and call `apply()` on every rank. `revert()` undoes that.
 
 # Fix -> torch's function, its output, input and dim parameters, and the helper that finds views.
 PATCHABLE = {
-    "stacked_gather": (
-        "all_gather_tensor_inplace",
-        "output_tensor",
-        "input_tensor",
-        "gather_dim",
-        "_gather_views",
-    ),
-    "stacked_reduce_scatter": (
-        "reduce_scatter_tensor_inplace",
-        "output",
-        "input",
-        "scatter_dim",
-        "_scatter_views",
-    ),
+    "stacked_gather": ("all_gather_tensor_inplace", "output_tensor", "input_tensor", "gather_dim", "_gather_views"),
+    "stacked_reduce_scatter": ("reduce_scatter_tensor_inplace", "output", "input", "scatter_dim", "_scatter_views"),
 }
 
 
@@ -90,10 +78,7 @@ def upstream_patch(name: str, torch_folder: Path) -> str:
     return "".join(
         [
             *difflib.unified_diff(
-                source.splitlines(True),
-                "".join(lines).splitlines(True),
-                f"a/torch/{_TARGET}",
-                f"b/torch/{_TARGET}",
+                source.splitlines(True), "".join(lines).splitlines(True), f"a/torch/{_TARGET}", f"b/torch/{_TARGET}"
             ),
             *difflib.unified_diff([], test.splitlines(True), "/dev/null", f"b/{test_path}"),
         ]

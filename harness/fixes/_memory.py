@@ -136,10 +136,7 @@ GLOO_STRIDES = Fix(
     _install_gloo_strides,
 )
 BROADCAST_LAYOUTS = Fix(
-    "broadcast_layouts",
-    "Inductor's broadcast is right when ranks differ in layout",
-    str,
-    _install_broadcast_layouts,
+    "broadcast_layouts", "Inductor's broadcast is right when ranks differ in layout", str, _install_broadcast_layouts
 )
 GLOO_BOOL_SUM = Fix("gloo_bool_sum", "a bool SUM on Gloo is a logical or", without_gloo, _install_gloo_bool_sum)
 SCALAR_GATHER = Fix("scalar_gather", "functional gathers take 0-d tensors", str, _install_scalar_gather)

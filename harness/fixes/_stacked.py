@@ -81,12 +81,7 @@ def _install_gloo_stacked(patcher: Patcher) -> None:
                 )
         return method(group, output, input, *rest)
 
-    gathers = [
-        "_allgather_base",
-        "all_gather_single",
-        "allgather_into_tensor_coalesced",
-        "all_gather_single_coalesced",
-    ]
+    gathers = ["_allgather_base", "all_gather_single", "allgather_into_tensor_coalesced", "all_gather_single_coalesced"]
     scatters = ["_reduce_scatter_base", "reduce_scatter_single"]
     patcher.gloo_methods(gathers, gather)
     patcher.gloo_methods(
