@@ -1,6 +1,7 @@
 """The collective family: properties of its strategy, the oracle and shrinking. No workers are needed."""
 
 import json
+import re
 from dataclasses import replace
 from itertools import islice, product
 
@@ -9,10 +10,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from conftest import ROOT
 from harness._backends.base import COMMON_DTYPES
 from harness._families.base import Space
 from harness._families.collective.build import build, meaning
 from harness._families.collective.case import Call, Case
+from harness._families.collective.family import Collectives
 from harness._families.collective.strategy import within_memory
 from harness._program import reductions, values
 from harness._program.evaluate import evaluate, expectation
@@ -169,3 +172,25 @@ def test_a_weighted_result_has_its_makers_on_each_rank(family, second, makers):
     subject = family.subject(Case(calls, options={"grad": "weights", "odd_rank": 1}))
     assert [rank[0]["z"].makers for rank in subject.expected.values] == [(0,), makers]
     assert subject.expected.values[1][0]["weight.grad"].makers == makers
+
+
+def test_the_design_follows_a_real_case(family):
+    page = (ROOT / "docs" / "design.md").read_text()
+    record, source = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("json", "python"))
+    subject = family.subject(family.load(json.loads(record)))
+    assert f"`{subject.id}`" in page
+    assert source.replace("\n\n\n", "\n\n") == subject.source.text
+
+
+def test_a_case_file_gets_the_same_alternative_when_it_is_evaluated(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from harness import collective\n"
+        "@collective('dist.broadcast', doc='')\n"
+        "def mine(call):\n"
+        "    x, root = call.input(), 0 if call.choose('root', [None, 1]) is None else 1\n"
+        "    call.overwrite(x, x.ranks[root])\n"
+        "    call.run(x, root)\n"
+    )
+    subject = Collectives(tmp_path).subject(Case((Call("dist.broadcast"),)))
+    assert "dist.broadcast(x, 0)" in subject.source.text
+    assert [rank[0]["x"].value.tolist() for rank in subject.expected.values] == [[1, 2], [1, 2]]

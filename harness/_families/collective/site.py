@@ -47,13 +47,13 @@ class Site:
 
     def choose(self, name: str, alternatives: Sequence[T], chance: float = ORDINARY) -> T:
         """Draw an option. List the simplest first; `chance` is that of taking any other, in the densest cases."""
-        chosen: T = self._writer.choose(options.Option(name, tuple(alternatives), chance))
-        return chosen
+        option = options.Option(name, tuple(alternatives), chance)
+        return option.values[self._writer.choose(option)]
 
     def dim(self) -> int:
         """Draw a dimension of the block, negative ones too."""
         count = len(self.shape)
-        return int(self._writer.choose(options.DIM.among([*range(max(count, 1)), *range(-1, -count - 1, -1)])))
+        return self.choose(options.DIM.name, [*range(max(count, 1)), *range(-1, -count - 1, -1)])
 
     def scaled(self, dim: int = 0) -> Shape:
         """The shape of the group's blocks, concatenated along `dim`."""

@@ -35,8 +35,9 @@ class Writer:
     def begin(self) -> tuple[str, str, str]:
         return self._function, self._setting.dtype, self._setting.grad
 
-    def choose(self, option: Option[Any]) -> Any:
-        return self._choices.take(option)
+    def choose(self, option: Option[Any]) -> int:
+        """The index of the value, which itself need not be plain data."""
+        return option.values.index(self._choices.take(option))
 
     def root(self) -> int:
         size = len(self._members)
