@@ -18,6 +18,7 @@ PAIR = 0.0005  # a new pair of traits: the hundred pairs of a long case are toge
 DOOMED = 0.1  # of its worth, for a case that will probably stop at a refusal or a known fault
 ATTEMPTS = 3  # compiles that may fail to cover a trait before no more cases are aimed at it
 AIMED_AT = 12  # the most worthy traits that are lacking, and their equals: about as many as one case has
+FOCUS = 4  # of those, for an item with only a compile or two in a mode, so that the items try different things
 OTHERS_PART = 0.5  # of its worth, for a trait that the item at another world size is to cover
 FURTHER_CALL = 0.5  # of the cost of compiling one call, for each other call in the program: as measured in aot_eager
 CANDIDATES = 120  # kept to choose from: scoring more would take as long as an eager case

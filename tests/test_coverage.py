@@ -109,3 +109,13 @@ def test_the_manual_lists_every_option_and_value(family):
     spelled = [(n, v) for n, v in options if v not in ("yes", "positive", "negative") and n != "name"]
     assert len(spelled) > 50
     assert [(n, v) for n, v in spelled if f"`{v}`" not in listed[n] and " as for " not in listed[n]] == []
+
+
+def test_items_with_one_compile_each_aim_at_different_things(family):
+    def aims(op):
+        coverage = Coverage(op, scarce=["inductor"])
+        coverage.offer(with_max(family), Space(op, 2, COMMON_DTYPES))
+        assert set(coverage.wanted("inductor")) < set(coverage.wanted(MODE))
+        return frozenset(coverage.wanted("inductor"))
+
+    assert len({aims(op) for op in family.targets}) == len(family.targets)

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import combinations
+from random import Random
 
 from harness._families.base import Space
 from harness._families.subject import Subject
@@ -11,7 +12,7 @@ from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._program.traits import option_trait
 from harness._store.records import Reach
-from harness._weights import AIMED_AT, ATTEMPTS, DOOMED, ORDINARY, OTHERS_PART, PAIR, RARE
+from harness._weights import AIMED_AT, ATTEMPTS, DOOMED, FOCUS, ORDINARY, OTHERS_PART, PAIR, RARE
 
 
 def counts(subject: Subject, mode: str, judgement: Judgement) -> bool:
@@ -21,10 +22,13 @@ def counts(subject: Subject, mode: str, judgement: Judgement) -> bool:
 
 
 class Coverage:
-    """`part` is (i, n): n items that cannot know of each other divide the goals, and this is the i-th."""
+    """`part` is (i, n): n items that cannot know of each other divide the goals, and this is the i-th.
 
-    def __init__(self, op: str, part: tuple[int, int] = (0, 1)) -> None:
-        self._op, self._part = op, part
+    In a `scarce` mode each item has a compile or two, and all would spend them on the same dense mix of options.
+    """
+
+    def __init__(self, op: str, part: tuple[int, int] = (0, 1), scarce: Collection[str] = ()) -> None:
+        self._op, self._part, self._scarce = op, part, scarce
         self._goals: dict[str, float] = {}
         self._needs: dict[str, frozenset[str]] = {}  # by goal: what all the cases that offered it have had
         self._covered: dict[str, set[str]] = defaultdict(set)  # by mode, as all below
@@ -67,7 +71,10 @@ class Coverage:
         hopeless = self._hopeless(mode)
         lacking = {t: worth for t, worth in self._worths(mode) if self._attempts[mode][t] < ATTEMPTS}
         least = min(sorted((lacking[t] for t in lacking.keys() - hopeless), reverse=True)[:AIMED_AT], default=0.0)
-        return {trait: worth for trait, worth in lacking.items() if worth >= least and trait not in hopeless}
+        aimed = [trait for trait, worth in lacking.items() if worth >= least and trait not in hopeless]
+        if mode in self._scarce:
+            aimed = Random(f"{self._op} {self._part}").sample(aimed, min(len(aimed), FOCUS))
+        return {trait: lacking[trait] for trait in aimed}
 
     def aims(self, mode: str) -> set[str]:
         """What draws should favour: the wanted goals, and the traits without which they are not on offer."""
@@ -79,10 +86,9 @@ class Coverage:
             return DOOMED * sum(self._goals.get(trait, 0.0) / (1 + self._attempts[mode][trait]) ** 2 for trait in new)
         pairs, tried = self._pairs[mode], self._attempts[mode]
         # A trait that is no goal follows from options, as `strided` does. It may take two of them.
-        worths = (
-            wanted.get(t, DOOMED * RARE if t in self._goals else RARE / (1 + tried[t]) ** 2)
-            for t in sorted(traits - self._covered[mode])
-        )
+        new = sorted(traits - self._covered[mode])
+        derived = {t: RARE / (1 + tried[t]) ** 2 for t in new if t not in self._goals and mode not in self._scarce}
+        worths = (wanted.get(trait) or derived.get(trait, DOOMED * RARE) for trait in new)
         return sum(worths) + PAIR * sum(1 / (1 + pairs.get(pair, 0)) for pair in _pairs(traits))
 
     def reach(self) -> Reach:

@@ -90,7 +90,8 @@ class Scheduler:
             return
         # Without a budget an item's cases must not depend on which items ran before it, here or elsewhere.
         if not plan.budget:
-            self.coverage[op] = Coverage(op, (plan.world_sizes.index(size), len(plan.world_sizes)))
+            scarce = [mode for mode in plan.modes if self._shares.count(item, mode) <= 2]
+            self.coverage[op] = Coverage(op, (plan.world_sizes.index(size), len(plan.world_sizes)), scarce)
         coverage = self.coverage.setdefault(op, Coverage(op))
         search = _Search(plan, family, space, coverage, self._foresight, self._costs)
         for mode in self._shares.modes(item):

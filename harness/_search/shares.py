@@ -41,7 +41,7 @@ class Shares:
     def _by_count(self, item: Item) -> Iterator[str]:
         plan, to_come = self._plan, 1 - (self._own.index(item) + 1) / len(self._own)
         cutoff = plan.started + (plan.limit or math.inf) * (1 - weights.LIMIT_RESERVE * to_come)
-        for mode in (each for each in plan.modes for _ in range(self._count(item, each))):
+        for mode in (each for each in plan.modes for _ in range(self.count(item, each))):
             if plan.limit and time.time() > cutoff:
                 raise TaskError(
                     f"cases were left out to keep within the quick profile's {plan.limit / 60:g} minutes; "
@@ -49,12 +49,13 @@ class Shares:
                 )
             yield mode
 
-    def _count(self, item: Item, mode: str) -> int:
+    def count(self, item: Item, mode: str) -> int:
         """Its part of the run's cases. Rounding running totals gives small shares their turn too."""
         plan, at, alike = self._plan, self._items.index(item), sum(kind(m) == kind(mode) for m in self._plan.modes)
         parts = [1.0 if each.target.traced else weights.UNTRACED[kind(mode)] for each in self._items]
         unit = plan.pace * weights.QUICK_TOTAL[kind(mode)] / sum(parts) / alike
-        part = round(unit * sum(parts[: at + 1])) - round(unit * sum(parts[:at]))
+        phase = plan.world_sizes.index(item.world_size) / len(plan.world_sizes)  # so each size has other operations
+        part = round(phase + unit * sum(parts[: at + 1])) - round(phase + unit * sum(parts[:at]))
         return min(round(plan.pace * weights.QUICK_MOST[kind(mode)]), part)
 
     def _by_time(self, item: Item, budget: float) -> Iterator[str]:
