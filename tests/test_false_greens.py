@@ -29,6 +29,7 @@ STRIDED_GRADIENT = {"grad": "inputs", "grad_layout": "stepped"}
 MIXED = Call("nn.all_reduce", (2, 2), {"odd_layout": "transposed"})
 BESIDE_A_KNOWN_CALL = Case((Call("dist.broadcast", (3,), {"layout": "stepped"}), MIXED))
 TWO_KNOWN = one("dist.all_reduce", (3,), "bool", layout="stepped")
+BLINDED = {"shape": (1, 3, 1, 3), "dim": -2, "after": "add"}
 
 
 def written_again_on_one_rank(first):
@@ -45,12 +46,19 @@ HIDING = {
     "what the cure leaves": (one("nn.gather", whole=STRIDED_GRADIENT), "wrong", "new"),
     "beneath the cure": (one("dist.scatter", out_layout="stepped"), "wrong", "new"),
     "beneath the cure, with steps": (one("dist.scatter", after="add", out_layout="transposed"), "wrong", "new"),
+    "where steps blind the prediction": (one("funcol.all_gather_tensor", dtype="int8", **BLINDED), "wrong", "new"),
     "another error in a known one's words": (one("funcol.permute_tensor", dtype="int8"), "error", "new"),
     "wrong values behind a known error": (one("funcol.permute_tensor", dtype="uint8"), "error", "new"),
     "a typo for a rejection": (one("dist.all_gather_into_tensor", invalid="dtype"), "error", "new"),
     "one rank accepts": (one("dist.all_gather", invalid="dtype"), "accepted", "new"),
     "one rank hangs": (one("dist.all_to_all_single", invalid="dtype"), "hang", "new"),
     "control: a known fault": (one("dist.reduce", layout="stepped"), "wrong", "known"),
+    "control: a known fault with steps": (one("funcol.all_gather_tensor", **BLINDED), "wrong", "known"),
+    "control: a known fault in the right shape": (
+        one("funcol.all_gather_tensor", (1, 2, 2, 2), whole={"grad": "inputs"}, dim=-2),
+        "wrong",
+        "known",
+    ),
     "control: a known error": (one("funcol.permute_tensor"), "error", "known"),
     "control: two known faults in one call": (TWO_KNOWN, "wrong", "known"),
     "control: a known call that one rank feeds": (

@@ -163,6 +163,10 @@ class Family(ABC, Generic[C]):
         """What there is around a single call: `steps`, `backward`, both or neither."""
         return {"steps"}
 
+    def without_steps(self, case: C) -> Sequence[C]:
+        """A single call as it was made, with no steps around it."""
+        return ()
+
     def under(self, case: C, semantics: Semantics) -> Subject | None:
         """With the values that a known fault gives. Raises Inapplicable."""
         return None

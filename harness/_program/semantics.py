@@ -62,6 +62,14 @@ class MemoryOrder(RawInputs):
         return copies
 
 
+class RankOrder(Semantics):
+    """A gather lays its inputs end to end, whatever its dimension."""
+
+    def returned(self, results: list[Any], inputs: Sequence[torch.Tensor], reduction: Reduction) -> list[Any]:
+        joined = torch.cat([each.flatten() for each in inputs])
+        return [result if result is None else joined.view(result.shape) for result in results]
+
+
 class Unwritten(Semantics):
     def target(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()

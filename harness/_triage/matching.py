@@ -76,7 +76,7 @@ class Matcher:
                 undecided += [entry] if known is None else []
             elif cured.judgement.is_right:
                 if _excuse(allies, failure) and False not in [self._predicts(ally, failure) for ally in allies]:
-                    return Account(failure, (entry,))
+                    return self._beneath_steps(entry, failure, entries) or Account(failure, (entry,))
             elif _differs(cured, failure):
                 leftovers.append((allies, entry, cured))
         rests = []
@@ -87,6 +87,20 @@ class Matcher:
             undecided += inner.undecided
             rests += [inner.rest] if not inner.entries and not self._is_draft(entry) else []
         return Account(rests[0] if rests else failure, (), tuple(undecided))
+
+    def _beneath_steps(self, entry: Entry, failure: Failure, entries: Sequence[Entry]) -> Account | None:
+        """Steps around a call can blind a prediction, and the cure alone would then hide a second fault. So the call
+        is tried without them, where that takes no compile. None if nothing new shows there."""
+        predictable = entry.predicts and entry.covers_mode(EAGER) and failure.judgement.verdict == "wrong"
+        if not predictable or self._predicts(entry, failure):
+            return None
+        family = self._families[failure.subject.family]
+        for subject in family.others(failure.subject, family.without_steps(failure.subject.case)):
+            if (judgement := self._executor.trial(subject, EAGER)).verdict == "wrong":
+                account = self._explain(Failure(subject, EAGER, judgement), entries)
+                if any(map(self._is_draft, account.entries)) or not (account.entries or account.undecided):
+                    return account
+        return None
 
     def _without_cure(self, entry: Entry, failure: Failure) -> bool | None:
         if self._is_draft(entry):

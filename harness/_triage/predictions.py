@@ -16,6 +16,8 @@ from harness._program import semantics
 from harness._program.forms import Expected
 from harness._program.nodes import Inapplicable
 
+_Reading = Callable[[Subject, Judgement], bool]
+
 
 def _agree(
     subject: Subject, judgement: Judgement, reread: Callable[[Any, Expected], Any] = lambda seen, _: seen
@@ -31,12 +33,14 @@ def _agree(
     return True
 
 
-def _modelled(model: semantics.Semantics, subject: Subject, judgement: Judgement, family: Family[Any]) -> bool | None:
+def _modelled(
+    model: semantics.Semantics, subject: Subject, judgement: Judgement, family: Family[Any], reading: _Reading = _agree
+) -> bool | None:
     try:
         predicted = family.under(subject.case, model)
     except (Inapplicable, RuntimeError):  # a step may not take what the model gives
         return None
-    return _agree(predicted, judgement) if predicted else None
+    return reading(predicted, judgement) if predicted else None
 
 
 def _truthy(dtype: str, subject: Subject, judgement: Judgement) -> bool:
@@ -74,13 +78,14 @@ _MODELS = {
     "gradient_of_sum": semantics.GradientOfSum(),
     "gradient_reduced_alike": semantics.GradientReducedAlike(),
 }
-_READINGS: dict[str, Callable[[Subject, Judgement], bool]] = {
+_READINGS: dict[str, _Reading] = {
     "true_as_any_byte": partial(_truthy, "bool"),
     "bool_as_int64": partial(_truthy, "int64"),
     "reshaped": _reshaped,
     "other_strides": _other_strides,
 }
-PREDICTIONS = (*_MODELS, *_READINGS)
+_READ_MODELS = {"rank_order": (semantics.RankOrder(), _reshaped)}
+PREDICTIONS = (*_MODELS, *_READINGS, *_READ_MODELS)
 
 
 def comes_true(name: str, subject: Subject, mode: str, judgement: Judgement, family: Family[Any]) -> bool | None:
@@ -90,4 +95,7 @@ def comes_true(name: str, subject: Subject, mode: str, judgement: Judgement, fam
     bare = "steps" not in family.surroundings(subject.case)
     if name in _MODELS:
         return _modelled(_MODELS[name], subject, judgement, family) if mode == EAGER or bare else None
+    if name in _READ_MODELS:
+        model, reading = _READ_MODELS[name]
+        return _modelled(model, subject, judgement, family, reading) if bare else None
     return _READINGS[name](subject, judgement) if bare else None

@@ -44,6 +44,18 @@ def scatter_beneath_the_fix(group, outputs, *rest):
 
 dist.ProcessGroup.scatter = torch.compiler.disable(scatter_beneath_the_fix)
 
+GATHER = "all_gather_single" if hasattr(funcol, "all_gather_single") else "all_gather_tensor"
+all_gather = getattr(funcol, GATHER)
+
+
+def gather_beneath_the_fix(tensor, dim, *rest):
+    """`negative_gather_dim` hands this no negative dimension, and a later step leaves `reshaped` open."""
+    result = all_gather(tensor, dim, *rest)
+    return result + 1 if dim < 0 and tensor.dtype == torch.int8 else result
+
+
+setattr(funcol, GATHER, gather_beneath_the_fix)
+
 all_to_all = funcol.all_to_all_single
 
 

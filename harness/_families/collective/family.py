@@ -120,6 +120,9 @@ class Collectives(Family[Case]):
         found = {"steps": around or len(case.calls) > 1 or grad == "weights", "backward": grad}
         return {name for name, present in found.items() if present}
 
+    def without_steps(self, case: Case) -> Sequence[Case]:
+        return [edits.without(case, [*options.SURROUNDINGS], [0])] if len(case.calls) == 1 else ()
+
 
 def _option_traits(case: Case) -> set[str]:
     """All shapes that a function was compiled for are one trait."""

@@ -53,7 +53,8 @@ class Site:
     def dim(self) -> int:
         """Draw a dimension of the block, negative ones too."""
         count = len(self.shape)
-        return self.choose(options.DIM.name, [*range(max(count, 1)), *range(-1, -count - 1, -1)])
+        dims: list[int] = [*range(max(count, 1)), *range(-1, -count - 1, -1)]
+        return self.choose(options.DIM.name, dims)
 
     def scaled(self, dim: int = 0) -> Shape:
         """The shape of the group's blocks, concatenated along `dim`."""
