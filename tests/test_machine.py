@@ -91,7 +91,7 @@ def test_the_doctor_passes(device, family, tmp_path):
     done = conform("doctor", "--deep", "--device", device, "--python", python, out=tmp_path / "run")
     assert done.code == 0, done.out + done.err
     assert "ok      the workers recover from a hang" in done.out
-    wanted = {(op, mode) for op in family for mode in done.run["settings"]["modes"]}
+    wanted = {(op, mode) for op in family.catalog for mode in done.run["settings"]["modes"]}
     assert {(result["op"], result["mode"]) for result in done.results} == wanted
 
 
