@@ -73,7 +73,9 @@ class Refusals:
             if "strided" in traits and (as_in_eager or not self._targets[op].function.startswith("dist.")):
                 layouts = {cell for cell in self._refused if cell[0] == op and cell[1].endswith("layout")}
                 inherited = any(trait.startswith(("view_layout=", "source=")) for trait in traits)
-                if layouts if inherited else layouts & _layouts(op, traits):
+                # A complex tensor reaches the backend as a real view, which has another layout.
+                unsure = inherited or traits >= {"kind=complex", "mixed_strides"}
+                if layouts if unsure else layouts & _layouts(op, traits):
                     return True
         return self.is_costly(subject)
 
