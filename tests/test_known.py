@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -142,6 +143,18 @@ def test_wrong_values_excuse_no_later_error(family, text, known):
     entry = STEPPED.model_copy(update={"predicts": {}, "fix": ""})
     matcher = Scripted(wrong(text=text), Judgement("pass")).matcher(family)
     assert (matcher.explain_consequence(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
+
+
+def test_drafts_that_explain_nothing_are_not_tried_in_every_order(family):
+    options = {"before": "add", "after": "scale", "layout": "stepped", "reduce": "max", "group": "last"}
+    subject = family.subject(Case((Call("dist.all_reduce", (3,), options),), 3, "int64"))
+    loose = {"traits": [], "predicts": {}, "fix": ""}
+    drafts = [STEPPED.model_copy(update={**loose, "trigger": [name]}) for name in (*options, "dtype", "shape")]
+    trials = []
+    executor = SimpleNamespace(trial=lambda subject, mode: trials.append(subject) or wrong())
+    matcher = Matcher(executor, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: True)
+    assert matcher.explain(Failure(subject, "eager", wrong()), drafts).entries == ()
+    assert len(drafts) < len(trials) < 30
 
 
 def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):

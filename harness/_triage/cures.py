@@ -15,12 +15,15 @@ class Cures:
     def __init__(self, executor: Executor, families: Families) -> None:
         self._executor, self._families = executor, families
         self._tried: dict[tuple[str, str, Patch], Judgement] = {}
+        self.applied = 0
 
     def forget(self) -> None:
         self._tried.clear()
+        self.applied = 0
 
     def apply(self, entry: Entry, failure: Failure, *, patch_only: bool = False) -> Failure | None:
         """The case under the best cure that gives an answer. A refusal or an `unknown` is no answer."""
+        self.applied += 1
         for subject in self._cured(entry, failure.subject, patch_only):
             key = subject.id, failure.mode, subject.patch  # entries often share a fix
             judgement = self._tried[key] = self._tried.get(key) or self._executor.trial(subject, failure.mode)

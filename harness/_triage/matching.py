@@ -16,6 +16,9 @@ from harness._triage.known import Entry
 from harness._triage.predictions import comes_true
 from harness._trials.executor import Executor
 
+# Drafts can be chained in any order, and only save a shrink. Past this many cures, the shrink is cheaper.
+_MOST_CURES = 20
+
 
 @dataclass(frozen=True)
 class Account:
@@ -59,7 +62,8 @@ class Matcher:
     def _explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
         surrounded = bool(self._families[failure.subject.family].surroundings(failure.subject.case))
         suspects = [e for e in entries if describes(e, failure) or (surrounded and _may_follow(e, failure))]
-        suspects = [entry for entry in suspects if self._stands(entry)]
+        spent = self._cures.applied > _MOST_CURES
+        suspects = [entry for entry in suspects if self._stands(entry) and not (spent and self._is_draft(entry))]
         first = failure.judgement.mismatches[:1]
         suspects.sort(key=lambda e: (self._is_draft(e), not describes(e, failure), not _excuse([e], failure, first)))
         undecided, leftovers = [], []
