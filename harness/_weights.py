@@ -20,6 +20,7 @@ ATTEMPTS = 3  # compiles that may fail to cover a trait before no more cases are
 AIMED_AT = 12  # the most worthy traits that are lacking, and their equals: about as many as one case has
 FOCUS = 4  # of those, for an item with only a compile or two in a mode, so that the items try different things
 OTHERS_PART = 0.5  # of its worth, for a trait that the item at another world size is to cover
+INVALID_EVERY = 3  # under a budget, one cheap compile in so many is of an invalid call, until each kind has had one
 FURTHER_CALL = 0.5  # of the cost of compiling one call, for each other call in the program: as measured in aot_eager
 CANDIDATES = 120  # kept to choose from: scoring more would take as long as an eager case
 

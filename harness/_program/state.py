@@ -1,5 +1,6 @@
 """The oracle's tensors. They alias each other and record gradients just as the real ones do."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,8 @@ class Exchange:
     """What one call reads and leaves behind. Sequences have one item for each rank of its group."""
 
     def __init__(self, state: State, ranks: Ranks) -> None:
-        self._state, self.ranks = state, ranks
+        self._state: State = weakref.proxy(state)  # it holds this, and a cycle would keep large tensors alive
+        self.ranks = ranks
         self.reduction: Reduction | None = None
         self.written: list[torch.Tensor] = []
         self.operands: dict[str, list[torch.Tensor]] = {}

@@ -62,6 +62,9 @@ class Coverage:
         if judgement and mode != EAGER:
             self._obstacles |= dict.fromkeys(tried, f"{judgement.verdict} in {mode}")
 
+    def is_untried(self, traits: frozenset[str], mode: str) -> bool:
+        return any(trait not in self._covered[mode] and not self._attempts[mode][trait] for trait in traits)
+
     def suspects(self, traits: frozenset[str], mode: str) -> frozenset[str]:
         """Those that may be what dooms a case."""
         return traits - self._hopeful[mode]

@@ -43,7 +43,7 @@ def batch(strategy: st.SearchStrategy[Subject], seed: str, seen: set[str]) -> li
     with suppress(hypothesis.errors.Unsatisfiable):
         collect()
     seen.update(drawn)
-    return list(drawn.values())
+    return [drawn.pop(name) for name in list(drawn)]  # `collect` is in a cycle, and would keep their tensors
 
 
 def stream(strategy: st.SearchStrategy[Subject], seed: str) -> Iterator[Subject]:

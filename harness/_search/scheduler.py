@@ -115,8 +115,9 @@ class _Search:
         self._plan, self._family, self._space, self._coverage = plan, family, space, coverage
         self._foresight, self._refusals, self._costs = foresight, foresight.refusals, costs
         self._candidates: deque[_Candidate] = deque(maxlen=weights.CANDIDATES)
+        self._invalid: dict[frozenset[str], _Candidate] = {}  # that eager has rightly rejected, by what they cover
         self._seen: set[str] = set()
-        self._batches = self._barren = 0
+        self._batches = self._barren = self._compiles = 0
         self._eager = self._eager_cases()
 
     def is_spent(self, mode: str) -> bool:
@@ -132,6 +133,7 @@ class _Search:
     def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:
         """One case with a compile of its own, after the eager runs that choose it and before those that reuse it."""
         coverage = self._coverage
+        self._compiles += kind(mode) == "traced"
         for subject in self._drawn(mode):
             self._candidate(subject)
         while (best := self._best(mode)) and not best.screened:
@@ -148,6 +150,11 @@ class _Search:
 
     def _best(self, mode: str) -> _Candidate | None:
         wanted = self._coverage.wanted(mode)
+        # An invalid call covers one trait, so it would never win. Yet nothing else shows that a compiler accepts it.
+        if self._plan.budget and kind(mode) == "traced" and self._compiles % weights.INVALID_EVERY == 0:
+            for covers, each in self._invalid.items():
+                if each.obstacles.get(mode) == "" and self._coverage.is_untried(covers, mode):
+                    return each
 
         def worth(each: _Candidate) -> float:
             gain = self._coverage.gain(each.covers, mode, wanted, doomed=bool(each.obstacles[mode]))
@@ -197,6 +204,8 @@ class _Search:
         for mode in [mode for mode, obstacle in candidate.obstacles.items() if not obstacle]:
             candidate.obstacles[mode] = "" if verdict in ("pass", "wrong") else f"{verdict} in eager"
             self._coverage.foresee(subject.covers, mode, candidate.obstacles[mode])
+        if turn.judgement and verdict == "pass" and subject.expected.must_reject and len(subject.traits) == 1:
+            self._invalid.setdefault(subject.covers, candidate)
         return runs
 
     def _reused(self, compiled: Subject, mode: str) -> Iterator[Turn]:
