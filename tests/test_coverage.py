@@ -1,9 +1,12 @@
 """A case covers a trait only if it could have shown a fault there."""
 
+import gc
 import re
-from itertools import islice
+from itertools import chain, islice
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from conftest import ROOT
 from harness._backends.base import COMMON_DTYPES
@@ -13,7 +16,9 @@ from harness._judge.verdict import Judgement
 from harness._report.build import build_report
 from harness._search.costs import Costs
 from harness._search.coverage import Coverage, counts
-from harness._search.draws import stream
+from harness._search.draws import batch, stream
+from harness._search.refusals import Refusals
+from harness._search.scheduler import _Search
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Note, Reach, Run
@@ -119,3 +124,27 @@ def test_items_with_one_compile_each_aim_at_different_things(family):
         return frozenset(coverage.wanted("inductor"))
 
     assert len({aims(op) for op in family.targets}) == len(family.targets)
+
+
+def test_under_a_budget_each_kind_of_invalid_call_is_compiled(family):
+    plan = SimpleNamespace(budget=60, seed=0, modes=["eager", "aot_eager"], world_sizes=[2])
+    foresight = SimpleNamespace(refusals=Refusals(family.targets, lambda traits: []), obstacle=lambda *_: "")
+    space = Space("dist.all_gather_into_tensor", 2, COMMON_DTYPES)
+    search, compiled = _Search(plan, family, space, Coverage(space.op), foresight, Costs()), []
+    steps = [search.screen() for _ in range(100)] + [search.compile("aot_eager", False) for _ in range(12)]
+    for turn in chain(*steps):
+        turn.judgement, turn.seconds = Judgement("pass"), 1.0
+        compiled += [turn.subject.case.calls[-1].options.get("invalid", "")] * (turn.mode != "eager")
+    assert sorted(filter(None, compiled)) == ["dtype", "extra_dim", "longer"]
+
+
+def test_drawn_cases_leave_no_tensor_to_the_garbage_collector(family):
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert batch(family.cases(Space("dist.all_gather", 3, COMMON_DTYPES)), "0", set())
+        gc.collect()
+        assert not any(type(each) is torch.Tensor for each in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
