@@ -149,12 +149,12 @@ class _Search:
                 yield from self._reused(turn.subject, mode) if reuses_graphs else ()
 
     def _best(self, mode: str) -> _Candidate | None:
-        wanted = self._coverage.wanted(mode)
         # An invalid call covers one trait, so it would never win. Yet nothing else shows that a compiler accepts it.
         if self._plan.budget and kind(mode) == "traced" and self._compiles % weights.INVALID_EVERY == 0:
             for covers, each in self._invalid.items():
                 if each.obstacles.get(mode) == "" and self._coverage.is_untried(covers, mode):
                     return each
+        wanted = self._coverage.wanted(mode)
 
         def worth(each: _Candidate) -> float:
             gain = self._coverage.gain(each.covers, mode, wanted, doomed=bool(each.obstacles[mode]))

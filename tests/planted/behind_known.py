@@ -49,7 +49,7 @@ all_gather = getattr(funcol, GATHER)
 
 
 def gather_beneath_the_fix(tensor, dim, *rest):
-    """`negative_gather_dim` hands this no negative dimension, and a later step leaves `reshaped` open."""
+    """`negative_gather_dim` hands this no negative dimension, and a later step leaves `rank_order` open."""
     result = all_gather(tensor, dim, *rest)
     return result + 1 if dim < 0 and tensor.dtype == torch.int8 else result
 
