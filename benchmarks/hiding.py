@@ -27,6 +27,7 @@ CASES, INDUCTOR_CASES, DRAWS = 12, 3, 3000
 
 def silent_entries() -> list[Entry]:
     entries = load_known(shipped_cases() / "known.toml")
+    entries = [entry for entry in entries if entry.family == Collectives.name]
     return [e for e in entries if "wrong" in e.verdicts and e.covers_backend("gloo") and e.was_seen_on(DEFAULT_RELEASE)]
 
 

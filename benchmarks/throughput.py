@@ -135,6 +135,7 @@ def baseline_rate(load: Workload, family: Collectives, folder: Path) -> float:
 def print_nightly(budget: str, baseline: float, folder: Path) -> None:
     """Only cases that count: valid, not empty, and with their values compared in a compiled mode."""
     flags = ["--profile=nightly", f"--budget={budget}", "--world-sizes=2", "--seed=1", f"--out={folder / 'nightly'}"]
+    flags.append("--families=collective")  # whose cases are like the baseline's
     command = [sys.executable, "-m", "harness", "run", *flags, f"--python={sys.executable}"]
     subprocess.run(command, stdout=subprocess.DEVNULL, env={**os.environ, "CONFORM_CACHE": str(folder / "cache")})
     stored = StoredRun.open(folder / "nightly")

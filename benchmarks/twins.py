@@ -149,6 +149,9 @@ TWINS: dict[str, Callable[[str], None]] = {
         when=lambda *_: says("weight")() and says(" if rank ==")(),
         change=lambda f, *_: f() + 1,
     ),
+    "funcol.all_gather_into_tensor_coalesced-eager-wrong-second_dtype_wider": partial(
+        kernel, op="all_gather_into_tensor_coalesced", when=says("torch.float64"), change=spoil_last
+    ),
     "dist.all_reduce-inductor-wrong-grad_weights": partial(
         kernel, op="all_reduce_", when=says("weight"), change=spoil_last
     ),

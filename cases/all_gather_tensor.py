@@ -15,6 +15,7 @@ FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_fu
         "funcol.all_gather_tensor_autograd",
         "funcol.all_gather_single_autograd",
         "torch.ops.c10d_functional.all_gather_into_tensor",
+        "dist.functional_collectives.all_gather_single",
     ],
     traced=True,
     differentiable=True,

@@ -18,7 +18,7 @@ def in_place(call: Site) -> None:
 @collective(
     "funcol.all_reduce",
     doc=FUNCTIONAL,
-    also=["torch.ops.c10d_functional.all_reduce"],
+    also=["torch.ops.c10d_functional.all_reduce", "dist.functional_collectives.all_reduce"],
     traced=True,
     differentiable=True,
     typical=True,

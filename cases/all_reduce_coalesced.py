@@ -9,7 +9,7 @@ FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_fu
 @collective("dist.all_reduce_coalesced", doc=DOC)
 def in_place(call: Site) -> None:
     op = call.reduction()
-    xs = call.inputs([call.shape, (3,)])
+    xs = call.inputs([call.shape, (3,)], unlike=True)
     for index, each in enumerate(zip(*xs.ranks, strict=True)):
         call.overwrite(xs, call.reduce(each), index=index)
     call.run(xs, op)
@@ -18,7 +18,7 @@ def in_place(call: Site) -> None:
 @collective(
     "funcol.all_reduce_coalesced",
     doc=FUNCTIONAL,
-    also=["torch.ops.c10d_functional.all_reduce_coalesced"],
+    also=["torch.ops.c10d_functional.all_reduce_coalesced", "dist.functional_collectives.all_reduce_coalesced"],
     traced=True,
     differentiable=True,
 )
@@ -26,5 +26,5 @@ def functional(call: Site) -> None:
     if call.differentiated:
         call.requires("funcol.all_reduce_coalesced_backward")
     op = call.reduction()
-    xs = call.inputs([call.shape, (3,)])
+    xs = call.inputs([call.shape, (3,)], unlike=True)
     call.returns_list([call.reduce(each) for each in zip(*xs.ranks, strict=True)], xs, op)

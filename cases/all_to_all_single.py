@@ -33,7 +33,11 @@ def in_place(call: Site) -> None:
 @collective(
     "funcol.all_to_all_single",
     doc=FUNCTIONAL,
-    also=["funcol.all_to_all_single_autograd", "torch.ops.c10d_functional.all_to_all_single"],
+    also=[
+        "funcol.all_to_all_single_autograd",
+        "torch.ops.c10d_functional.all_to_all_single",
+        "dist.functional_collectives.all_to_all_single",
+    ],
     traced=True,
     differentiable=True,
 )

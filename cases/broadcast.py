@@ -15,7 +15,11 @@ def in_place(call: Site) -> None:
 
 
 @collective(
-    "funcol.broadcast", doc=FUNCTIONAL, also=["torch.ops.c10d_functional.broadcast"], traced=True, differentiable=True
+    "funcol.broadcast",
+    doc=FUNCTIONAL,
+    also=["torch.ops.c10d_functional.broadcast", "dist.functional_collectives.broadcast"],
+    traced=True,
+    differentiable=True,
 )
 def functional(call: Site) -> None:
     if call.differentiated:

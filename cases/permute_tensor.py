@@ -5,7 +5,7 @@ from harness import Site, collective
 FUNCTIONAL = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/_functional_collectives.py"
 
 
-@collective("funcol.permute_tensor", doc=FUNCTIONAL, traced=True)
+@collective("funcol.permute_tensor", doc=FUNCTIONAL, also=["dist.functional_collectives.permute_tensor"], traced=True)
 def functional(call: Site) -> None:
     ranks = range(call.size)
     orders = {

@@ -28,6 +28,7 @@ def in_place(call: Site) -> None:
         "funcol.reduce_scatter_tensor_autograd",
         "funcol.reduce_scatter_single_autograd",
         "torch.ops.c10d_functional.reduce_scatter_tensor",
+        "dist.functional_collectives.reduce_scatter_single",
     ],
     traced=True,
     differentiable=True,

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness._config import parse_setting
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -41,6 +43,8 @@ class Options:
     world_sizes: list[int] | None = None
     modes: list[str] | None = None
     families: list[str] | None = None
+    passes: list[str] | None = None
+    config: list[str] | None = None  # each NAME=VALUE
     keyword: str | None = None
     jobs: str | None = None
     profile: str = "quick"
@@ -87,6 +91,10 @@ class Plan:
     notices: list[str]
     started: float
     folder: str = ""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(map(parse_setting, self.options.config or ()))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":

@@ -1,11 +1,13 @@
 """Reads the files that users write, and names what is wrong with them."""
 
+import re
 from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
 import tomli
+from packaging.specifiers import SpecifierSet
 
 from harness._errors import ConformError
 
@@ -56,6 +58,30 @@ def read_toml(path: Path, model: type[Model]) -> Model:
             problem["type"], f"{problem['msg'].removeprefix('Value error, ')} (got {str(problem['input'])[:60]!r})"
         )
         raise ConformError(f"{path}: {_location(data, problem['loc'])}: {complaint}") from error
+
+
+def pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    return text
+
+
+def release_range(text: str) -> str:
+    SpecifierSet(text)
+    return text
+
+
+def dotted_keys(table: object) -> object:
+    """TOML reads a key with dots as nested tables, unless it is quoted. Both mean the same here."""
+    if not isinstance(table, dict):
+        return table
+    flat: dict[str, object] = {}
+    for key, value in table.items():
+        inner = dotted_keys(value)
+        flat |= {f"{key}.{name}": item for name, item in inner.items()} if isinstance(inner, dict) else {key: value}
+    return flat
 
 
 def _location(data: dict[str, Any], steps: tuple[int | str, ...]) -> str:

@@ -40,8 +40,9 @@ UNTRACED = {"eager": 0.8, "traced": 0.06, "inductor": 0.04}  # of a traced item'
 TRACED_TIME = 5.0  # a traced item's time, as a multiple of another's: it has three modes to cover, two of them slow
 # Shares of the measured time, by whether Dynamo traces the operation. Most compiled faults show in tracing.
 TIME = {
-    True: {"eager": 0.16, "traced": 0.48, "inductor": 0.36},
-    False: {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
+    "traced": {"eager": 0.16, "traced": 0.48, "inductor": 0.36},
+    "untraced": {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
+    "long": {"eager": 0.02, "traced": 0.04, "inductor": 0.94},
 }
 VARIANT_TIME = 0.25  # of plain Inductor's, for a mode that changes one of its settings
 SCREENING = 100  # eager cases before an item's first compile: they find the loud faults, which compiles then avoid
@@ -51,3 +52,38 @@ LEAST_OF_MEAN = 0.7  # of the earlier world sizes' cases, which a later one gets
 TRIAGE_RESERVE = 0.3  # the most of an item's time that is kept back for the triage of later ones
 LIMIT_RESERVE = 0.25  # of a limit, kept back evenly for the items still to come, so that none is left out whole
 REFUSAL_SURVEY = 0.25  # the most of a run that learning a backend's refusals may take
+
+# Long programs: drawing.
+
+LENGTHS = (16, 2, 10, 14, 18, 20, 22)  # calls, after which no motif is begun. A third of a compile is a fixed cost
+SHORT_LENGTHS = (4, 2, 6)  # with dynamic sizes, or a pass that wants them: each call is several times as slow
+DYNAMIC = 0.1  # sizes, for which passes have few paths of their own
+CALL_DENSITIES = (0.15, 0.3, 0.5)  # low, since one refused call stops all the others
+UNLIKE = 0.4  # a member of a run differs from the first: enough are left to fill a bucket
+UNLIKE_DENSITY = 1.0  # of the options of such a member, and of a call that is in no run
+MOTIF_DTYPE = 0.35  # a motif draws its dtype. Passes look across the whole graph, so they then meet several
+RANKS_DIFFER = 0.2  # a graph may differ by rank. Drawn for each part alone, nearly every long one would
+EARLIER_VALUE = 0.35  # as an operand. Calls that depend on each other cannot be bucketed or reordered
+RECENT = 8  # values from which one is taken, so that graphs have both depth and fan-out
+OTHER_USE = 0.08  # a result is dropped, or one that has users is returned too
+TRAINING = 0.15  # a backward pass, which more than doubles the compile. Passes that need one bring more
+LEAF = 0.7  # an input of such a graph needs a gradient
+CHECKPOINTED = 0.3  # a motif of such a graph
+PASSES_AIMED_AT = 3  # by one graph, each with a motif that provokes it
+FURTHER_PASS = 0.08  # each other pass: about one more in every graph
+DEFAULT_OFF = 0.03  # each pass that is on by default
+COSTLY_ON = 0.2  # one of those stays on, if it is slow and moves no collective
+UNDISTURBED = 0.7  # the motif of a pass that takes only an exact pattern. The rest are the near misses that fool it
+
+# Long programs: choosing.
+
+PASSES_WANTED = 5  # those in most need, from which a graph's are taken
+LEAST_FIRINGS = 10  # graphs that a pass is to change, under a budget, before the passes share the time
+TRIES_PER_FIRING = 4  # past which a pass is no longer favoured
+LEAST_LONG_CANDIDATES = 5  # to choose from. Drawing one takes a twentieth of its compile
+MAY_FAIL = 0.25  # that a known fault spoils a graph that it covers, until the run has counted how often it does
+FULL_LENGTH = 16  # calls. A graph that is much shorter is worth half as much: it meets fewer faults for nearly the cost
+QUICK_LONG = {"eager": 20, "traced": 2, "inductor": 6}  # graphs in a run without a budget
+LONG_TIME = 40.0  # under a budget, as a multiple of an untraced operation's: about a quarter of a whole run
+LONG_FALL = 4  # a world size's part of that falls with this power of it
+LONE_RANK_AS = 6  # one rank gets as much as this many: no data crosses between ranks

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import settings
 
 from harness._families.collective.family import Collectives
-from harness._families.subject import identify
+from harness._families.dataflow.family import Dataflow
+from harness._families.subject import Subject, identify
 from harness._settings import shipped_cases
 from harness._store import writer
 from harness._store.records import Result, Run
@@ -63,13 +64,16 @@ def case_id(case):
 
 
 def stored_run(folder, cases, device="cpu"):
-    """A run folder that holds these (case, mode) pairs, for --cases-from."""
+    """A run folder that holds these (case or subject, mode) pairs, for --cases-from."""
     folder.mkdir()
     run = Run(seed=0, status="complete", environment={"torch": "2", "device": device, "backend": ""})
     (folder / "run.json").write_text(run.model_dump_json())
     for case, mode in cases:
-        facts = {"case": case_id(case), "op": case.calls[-1].op, "world_size": case.world_size, "spec": case.to_json()}
-        result = Result(**facts, mode=mode, dynamic="", dtype="", verdict="pass", seconds=0)
+        if isinstance(case, Subject):
+            facts = {"case": case.id, "op": case.op, "family": case.family, "spec": case.spec}
+        else:
+            facts = {"case": case_id(case), "op": case.calls[-1].op, "spec": case.to_json()}
+        result = Result(**facts, world_size=case.world_size, mode=mode, dynamic="", dtype="", verdict="pass", seconds=0)
         writer.append(folder, writer.RESULTS, result)
     return folder
 
@@ -90,6 +94,11 @@ def torchrun(script, *arguments, cwd=None, python=sys.executable):
 @pytest.fixture(scope="session")
 def family():
     return Collectives(shipped_cases())
+
+
+@pytest.fixture(scope="session")
+def dataflow():
+    return Dataflow(shipped_cases())
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Prints the collectives and Dynamo remaps of the torch that runs it."""
 
+import importlib.util
 import inspect
 
 import torch.distributed as dist
@@ -19,6 +20,9 @@ def collectives():
         if any(word in name for word in words) or "async_op" in inspect.signature(function).parameters:
             yield name
     yield from (name for name, _ in (*functions("funcol", funcol), *functions("nn", nn)))
+    if public := importlib.util.find_spec("torch.distributed.functional_collectives"):
+        module = importlib.import_module(public.name)
+        yield from (f"dist.functional_collectives.{name}" for name in module.__all__ if name.islower())
     yield from (f"dist.{function.__name__}" for function in funcol.traceable_collective_remaps)
 
 

@@ -11,7 +11,7 @@ REASONS = {
     "dist.recv": "the other half of dist.send's case",
     "dist.irecv": "the other half of dist.isend's case",
     "funcol.*_inplace": "Dynamo's replacements, which every compiled dist case runs",
-    "funcol.wait_tensor*": "drawn as the `wait` and `before_graph` options of every functional case",
+    "*.wait_tensor*": "drawn as the `wait` and `before_graph` options of every functional case",
     "funcol.allow_inflight*": "drawn as the `before_graph` option",
     "funcol.*_backward": "run by the cases with gradients",
     "funcol.*_setup_context": "run by the cases with gradients",

@@ -19,7 +19,7 @@ def with_toy(*arguments, out):
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    flags = ["--families", "chains", "--modes", "eager,aot_eager", "--world-sizes", "2", "--budget", "20s"]
+    flags = ["--families", "chains", "--modes", "eager,aot_eager", "--world-sizes", "2"]
     return with_toy("run", *flags, out=tmp_path_factory.mktemp("toy") / "run")
 
 

@@ -20,8 +20,8 @@ STEPPED = next(entry for entry in ENTRIES if entry.id == "dist.all_reduce-eager-
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
-def test_each_entry_has_a_witness_and_a_remedy(entry, family):
-    subject = family.subject(entry.witness)
+def test_each_entry_has_a_witness_and_a_remedy(entry, family, dataflow):
+    subject = {"collective": family, "dataflow": dataflow}[entry.family].subject(entry.witness)
     assert subject.case == entry.witness
     assert entry.covers_calls(subject.traits)
     assert entry.fix in fixes.available() or entry.workaround
@@ -108,7 +108,7 @@ class Scripted:
     def __init__(self, stepped, cured):
         self.stepped, self.cured = stepped, cured
 
-    def trial(self, subject, mode):
+    def trial(self, subject, mode, rigour="sure"):
         return self.stepped if "layout" in subject.case.calls[0].options and not subject.patch else self.cured
 
     def matcher(self, family):
@@ -151,7 +151,7 @@ def test_drafts_that_explain_nothing_are_not_tried_in_every_order(family):
     loose = {"traits": [], "predicts": {}, "fix": ""}
     drafts = [STEPPED.model_copy(update={**loose, "trigger": [name]}) for name in (*options, "dtype", "shape")]
     trials = []
-    executor = SimpleNamespace(trial=lambda subject, mode: trials.append(subject) or wrong())
+    executor = SimpleNamespace(trial=lambda subject, mode, rigour: trials.append(subject) or wrong())
     matcher = Matcher(executor, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: True)
     assert matcher.explain(Failure(subject, "eager", wrong()), drafts).entries == ()
     assert len(drafts) < len(trials) < 30

@@ -25,7 +25,7 @@ def rerun(tmp_path, cases, **variables):
 
 @pytest.mark.slow
 def test_the_quick_profile_has_no_false_finding_and_few_groups(tmp_path):
-    done, log = on_standin(tmp_path, "run", gpus=3)
+    done, log = on_standin(tmp_path, "run", "--families", "collective", gpus=3)
     assert (done.code, done.new) == (0, {}), done.out + done.err
     assert done.run["settings"]["world_sizes"] == [2, 3]
     assert done.run["counts"]["pass"] > 2500

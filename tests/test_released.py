@@ -15,6 +15,8 @@ from harness._cli.main import _parser
 from harness._cli.matrix import Matrix, jobs
 from harness._families.collective.case import Call, Case
 from harness._families.collective.family import Collectives
+from harness._families.dataflow.family import Dataflow
+from harness._passes import load_passes
 from harness._store.reader import StoredRun
 from harness._triage.known import load_known
 from harness._userfile import read_toml
@@ -87,6 +89,13 @@ def test_an_unconfirmed_entry_and_a_matrix_that_prunes_load():
     (entry,) = load_known(RELEASED / "known-unconfirmed.toml")
     assert (entry.devices, entry.covers_release("2.13.0"), entry.is_expected_on("2.13.0")) == (["cuda"], True, False)
     assert read_toml(RELEASED / "matrix-keep.toml", Matrix).keep == 7
+
+
+def test_passes_and_an_entry_for_one_load():
+    family = Dataflow(RELEASED / "passes")
+    (entry,) = load_known(RELEASED / "passes" / "known.toml")
+    assert entry.covers_calls(family.subject(entry.witness).traits)
+    assert load_passes(RELEASED / "passes").passes["cse"].by_default
 
 
 def test_an_entry_without_the_later_keys_still_excuses_its_fault(tmp_path):

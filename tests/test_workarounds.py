@@ -9,7 +9,9 @@ from harness._families.collective.case import Call, Case
 from harness._run.probe import probe
 from harness._triage.known import load_known
 
-ENTRIES = [entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.workaround]
+ENTRIES = [
+    entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.workaround and entry.family == "collective"
+]
 
 
 def call(**changes):
@@ -53,6 +55,7 @@ EDITS = {
     "Call `funcol.all_reduce` for each": call(op="funcol.all_reduce"),
     "Call `funcol.all_reduce`, with the fix": call(name=None),
     "Call `funcol.reduce_scatter_tensor` for each": call(op="funcol.reduce_scatter_tensor", name=None),
+    "Make one call for each dtype": call(second_dtype=None),
     "Skip the call": None,
     "Reduce the values as uint8": whole(dtype="uint8"),
     "Call `dist.all_gather` for each": call(op="dist.all_gather"),

@@ -72,7 +72,7 @@ class Backend:
     pace = 1.0  # scales the number of cases in a run without a budget
     can_regroup = True
     costly_groups = False  # then a group is kept after an error if it still works, and refusals are drawn seldom
-    has_flight_recorder = False
+    has_flight_recorder = False  # that says how far each collective got
     warm_up_error = ""  # why Inductor cannot compile in this process
     reuses_graphs = True  # other data and sizes through a compiled graph are cheap
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
@@ -85,6 +85,10 @@ class Backend:
     @property
     def label(self) -> str:
         return f"{self.name} on {self.device_type}"
+
+    @property
+    def records_order(self) -> bool:
+        return self.name in ("gloo", "nccl")
 
     def capabilities(self) -> Sequence[Capability]:
         return ()
@@ -109,7 +113,8 @@ class Backend:
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
         """Variables for the pool that is number `slot` of `slots`."""
-        return {}
+        # The second name replaces the first in newer releases.
+        return dict.fromkeys(("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"), "512")
 
     def notices(self, devices: int) -> list[str]:
         return []

@@ -54,8 +54,7 @@ class Cuda(Backend):
         return max(1, devices // world_size)
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
-        # The second name replaces the first in newer releases.
-        variables = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "256", "TORCH_FR_BUFFER_SIZE": "256"}
+        variables = super().environment(slot, slots, devices)
         if slots > 1:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpus = visible.split(",") if visible else [str(index) for index in range(devices)]

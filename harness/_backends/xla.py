@@ -24,6 +24,7 @@ XLA = (
     Capability(("*layout=*",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(("group=*",), "XLA's functional kernels ignore subgroups", None, _KERNELS),
     Capability(("values=wide",), "XLA flushes subnormals, and TPUs emulate 64-bit values", None, _X64_REPORT),
+    Capability(("second_dtype=wider",), "TPUs emulate 64-bit values", None, _X64_REPORT),
     Capability(("invalid=*",), "XLA promises no check of an output's dtype or size", None, _GROUP),
     Capability(("read=metadata",), "XLA tensors have no strides", None, _XLA + "csrc/tensor_impl.cpp"),
     Capability(

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from harness._backends import DEVICES
+from harness._config import parse_setting
 from harness._errors import ConformError
 from harness._modes import MODES
 from harness._settings import PROFILES, Options
@@ -38,6 +39,14 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
+def _setting(text: str) -> str:
+    try:
+        parse_setting(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
+    return text
+
+
 def _modes(text: str) -> list[str]:
     modes = _names(text)
     if unknown := [mode for mode in modes if mode not in MODES]:
@@ -67,7 +76,11 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the interpreter whose torch is tested")
     add("--world-sizes", type=_sizes, metavar="2,3")
     add("--modes", type=_modes, metavar="eager,aot_eager,inductor")
-    add("--families", type=_names, metavar="collective", help="the kinds of program to search; default: all")
+    add("--families", type=_names, metavar="collective,dataflow", help="the kinds of program to search; default: all")
+    add("--passes", type=_names, metavar="NAME,...", help="the compiler's passes to test; default: all that run here")
+    add(
+        "--config", type=_setting, action="append", metavar="NAME=VALUE", help="set an option of torch; may be repeated"
+    )
     add("-k", dest="keyword", metavar="EXPR", help="select operations, as in pytest")
     add("-n", dest="jobs", type=_jobs, metavar="N", help="parallel runs, or auto")
     add("--profile", choices=list(PROFILES), default="quick")

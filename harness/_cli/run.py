@@ -57,6 +57,9 @@ def run(options: Options) -> int:
             print(f"conform: {problem}", file=sys.stderr)
         if os.environ.get("CONFORM_DEBUG"):
             print(quiet.getvalue(), file=sys.stderr)
+    for problem in stored.run.problems:
+        if problem not in controller.problems:
+            print(f"conform: {problem}", file=sys.stderr)
     terminal.summary(stored)
     assert stored.run.exit_code is not None
     return stored.run.exit_code

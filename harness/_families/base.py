@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -36,6 +36,7 @@ class Target:
     function: str = ""  # a dotted name, without which this torch cannot run it
     traced: bool = True
     min_size: int = 1
+    long: bool = False  # its programs have many calls, and are there for the compiler's passes
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Space:
     companions: Sequence[str] = ()  # operations that may come earlier in the same program
     runnable: Callable[[str], bool] = lambda _: True  # whether the backend can run a trait at all
     wanted: Collection[str] = ()  # traits that coverage still lacks
+    passes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that may be switched on, with their variants
+    has_function: Callable[[str], bool] = lambda _: True
 
 
 class NoReference(Exception):
@@ -72,9 +75,15 @@ class Family(ABC, Generic[C]):
     name: ClassVar[str]
     record: ClassVar[type]
     searched: ClassVar[bool] = True  # or else users give its cases, and want an answer in every mode
+    built_from: ClassVar[tuple[str, ...]] = ()  # the families whose calls it makes, and so whose known faults it meets
 
     def __init__(self, cases_folder: Path) -> None:
         self.targets: Mapping[str, Target] = {}
+
+    @property
+    def operations(self) -> Collection[str]:
+        """That its programs may call."""
+        return self.targets
 
     @abstractmethod
     def cases(self, space: Space) -> st.SearchStrategy[Subject]:
@@ -134,6 +143,18 @@ class Family(ABC, Generic[C]):
         return ()
 
     # For triage.
+
+    def around(self, case: C, calls: Sequence[int], fired: Collection[str]) -> Sequence[C]:
+        """Shortcuts for `smaller`, given the calls behind the first wrong value and the passes that fired."""
+        return ()
+
+    def ingredients(self, case: C) -> frozenset[object] | None:
+        """Shrinking does not try a case that has only some of the ingredients of one that passed."""
+        return None
+
+    def at_full_cost(self, case: C) -> Sequence[C]:
+        """A shrunk case without the settings that only made its trials cheaper."""
+        return ()
 
     def plainer(self, case: C) -> Sequence[C]:
         """As large, but with simpler alternatives. They bring different starts to one minimal case."""

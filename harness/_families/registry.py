@@ -5,11 +5,13 @@ from typing import Any
 
 from harness._families.base import Family
 from harness._families.collective.family import Collectives
+from harness._families.dataflow.family import Dataflow
 from harness._families.script import Scripts
 
 Families = Mapping[str, Family[Any]]
 
 FAMILIES: dict[str, type[Family[Any]]] = {
     Collectives.name: Collectives,
+    Dataflow.name: Dataflow,
     Scripts.name: Scripts,
 }

@@ -16,12 +16,14 @@ class Patch:
 
     fixes: tuple[str, ...] = ()
     config: tuple[tuple[str, Any], ...] = ()
+    unset: tuple[str, ...] = ()  # options of --config that keep torch's default
 
     def __bool__(self) -> bool:
-        return bool(self.fixes or self.config)
+        return bool(self.fixes or self.config or self.unset)
 
     def __or__(self, other: "Patch") -> "Patch":
-        return Patch(tuple(sorted({*self.fixes, *other.fixes})), tuple(dict(self.config + other.config).items()))
+        fixes, config = tuple(sorted({*self.fixes, *other.fixes})), tuple(dict(self.config + other.config).items())
+        return Patch(fixes, config, self.unset + other.unset)
 
     def __str__(self) -> str:
         return ", ".join([*(f"the fix {name}" for name in self.fixes), *(f"{k} = {v!r}" for k, v in self.config)])

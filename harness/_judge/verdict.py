@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from harness._judge.compare import Mismatch, compare
 from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
+from harness._judge.order import out_of_step
 from harness._judge.reference import is_result
 from harness._modes import CUDA_GRAPHS, Verdict
 from harness._program.forms import Expectation
@@ -100,8 +101,12 @@ def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judg
         return Judgement("unknown", "some ranks or rounds did not run", outcome=outcome)
     all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in expected.uncompiled)
     if found := _mismatches(expected, replies):
-        message = str(found[0])
+        parting = out_of_step(outcome.issued) if expected.in_step else ""
+        message = str(found[0]) + f"; {parting}" * bool(parting)
         return Judgement("wrong", message, message, mismatches=found, partly_eager=not all_graphs_ran, outcome=outcome)
+    if expected.in_step and (parting := out_of_step(outcome.issued)):
+        message = f"the values are right, but {parting}"
+        return Judgement("wrong", message, message, outcome=outcome)
     if needs_graph and not all_graphs_ran:
         return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
     return Judgement("pass", outcome=outcome)
@@ -170,6 +175,7 @@ def _ranks(ranks: Sequence[int]) -> str:
 
 def _hang(outcome: Outcome, stuck: Sequence[int]) -> Judgement:
     message = f"no answer within {outcome.waited:g} s from {_ranks(stuck)}"
+    message += f": {parting}" if (parting := out_of_step(outcome.issued)) else ""
     return Judgement("hang", message, message, outcome=outcome)
 
 

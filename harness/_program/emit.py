@@ -8,7 +8,18 @@ from harness._program import values
 from harness._program.forms import Source
 from harness._program.graph import Graph, Program, observed
 from harness._program.layouts import place
-from harness._program.nodes import Alias, Argument, Constant, Inapplicable, Listed, Ranks, Statement, Tensor, assigned
+from harness._program.nodes import (
+    Alias,
+    Argument,
+    Constant,
+    Inapplicable,
+    Listed,
+    Ranks,
+    Statement,
+    Tensor,
+    assigned,
+    statements,
+)
 
 GRAPH_BREAK = "torch._dynamo.graph_break()"
 _READERS = {
@@ -73,7 +84,14 @@ def _setup(graph: Graph) -> Iterator[str]:
 
 def _body(graph: Graph, everyone: Ranks) -> list[Statement]:
     predicted = [f"traced = {n}.shape, {n}.dtype, {n}.stride()" for n, reader in graph.readers if reader == "metadata"]
-    return [each for each in graph.statements if not each.outside] + [Statement(each, everyone) for each in predicted]
+    by_node = [[each for each in statements(node) if not each.outside] for node in graph.nodes]
+    for number, (start, end) in reversed(list(enumerate(graph.checkpointed, 1))):
+        lines = [each.source for own in by_node[start:end] for each in own]
+        made = f"[{', '.join(dict.fromkeys(name for line in lines for name in assigned(line)))}]"
+        lines = [f"def block{number}():", *_indent([*lines, f"return {made}"])]
+        lines.append(f"{made} = checkpoint(block{number}, use_reentrant=False)")
+        by_node[start:end] = [[Statement(line, everyone) for line in lines]]
+    return [each for own in by_node for each in own] + [Statement(each, everyone) for each in predicted]
 
 
 def _functions(graph: Graph, program: Program) -> tuple[str, str]:
@@ -90,9 +108,11 @@ def _functions(graph: Graph, program: Program) -> tuple[str, str]:
     inside += _guarded(body, everyone, parameters) + [f"return [{', '.join(returned)}]"] * bool(returned)
     lines = _guarded(outside, everyone, arguments)
     lines.append(f"[{', '.join(returned)}] = " * bool(returned) + f"program({', '.join(parameters)})")
-    if graph.seeds:
+    # Even if no result has a gradient, each leaf's is read.
+    if (leaves := [node.name for node in graph.tensors if node.leaf]) or graph.seeds:
         pairs = ", ".join(f"({result.name}, {seed})" for result, seed in graph.seeds)
-        lines.append(f"backward([{pairs}], [{', '.join(node.name for node in graph.tensors if node.leaf)}])")
+        backward = f"backward([{pairs}], [{', '.join(leaves)}])"
+        lines += ["with autograd_as_configured():", *_indent([backward])] if program.compiles_backward else [backward]
     lines.append(f"return {{{', '.join(_readings(graph))}}}")
     if any(call.in_flight for call in graph.calls):
         lines = ["with funcol.allow_inflight_collective_as_graph_input_ctx():", *_indent(lines)]
@@ -114,10 +134,10 @@ def _readings(graph: Graph) -> Iterator[str]:
             yield f'"{name}": ' + _READERS.get(readers.get(name, "tensor"), "{}").format(name)
 
 
-def _guarded(statements: Sequence[Statement], everyone: Ranks, defined: Sequence[str]) -> list[str]:
+def _guarded(body: Sequence[Statement], everyone: Ranks, defined: Sequence[str]) -> list[str]:
     """Put statements that only some ranks run under an `if`. What they assign is None elsewhere."""
     source, known = [], set(defined)
-    for ranks, run in groupby(statements, key=lambda each: each.ranks):
+    for ranks, run in groupby(body, key=lambda each: each.ranks):
         lines = [each.source for each in run]
         names = [n for n in dict.fromkeys(n for line in lines for n in assigned(line)) if n not in known]
         known.update(names)

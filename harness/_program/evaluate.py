@@ -35,7 +35,11 @@ def _round(graph: Graph, state: State, meaning: Meaning) -> State:
             meaning(node, state.exchange(node.ranks))
         else:
             state.apply(node)
-    # One backward pass over all ranks' results, where each worker makes its own.
+    return backpropagate(graph, state)
+
+
+def backpropagate(graph: Graph, state: State) -> State:
+    """One backward pass over all ranks' results, where each worker makes its own."""
     pairs = [(state.scopes[r][out.name], state.scopes[r][seed]) for out, seed in graph.seeds for r in out.ranks]
     if live := [pair for pair in pairs if pair[0].requires_grad]:
         torch.autograd.backward([result for result, _ in live], [seed for _, seed in live])

@@ -23,6 +23,8 @@ class Source:
     breaks_graph: bool = False  # on purpose
     partly_eager: bool = False  # on some rank, or before the compiled function
     graphs: int = 1  # that Dynamo makes for the sizes of its rounds
+    passes: tuple[tuple[str, str], ...] = ()  # of the compiler, each with the variant that it is compiled under
+    long: bool = False
 
     @property
     def runs_eager_code(self) -> bool:
@@ -51,6 +53,7 @@ class Expectation:
     uncompiled: frozenset[int] = frozenset()  # ranks on which no graph has to run
     from_oracle: bool = True  # or else from a reference run
     open_ended: bool = False  # it has values for the results only
+    in_step: bool = False  # the ranks must issue their collectives in one order
 
     def at(self, rank: int, round_: int) -> Mapping[str, Expected | None]:
         """A mode that needs several runs goes through the rounds again."""

@@ -28,6 +28,7 @@ class Graph:
     returned: tuple[Variable, ...]
     readers: tuple[tuple[str, Reader], ...] = ()  # results that are read in another way than as a tensor
     seeds: tuple[tuple[Variable, str], ...] = ()  # each result of the backward pass, and its incoming gradient
+    checkpointed: tuple[tuple[int, int], ...] = ()  # ranges of nodes that the backward pass runs again
 
     @property
     def calls(self) -> list[Collective]:
@@ -51,6 +52,7 @@ class Program:
     dynamic: Dynamic = "static"
     late_rank: int | None = None
     eager_ranks: Ranks = ()  # these do not compile
+    compiles_backward: bool = False  # by compiled autograd, if that option is set
 
     @property
     def calls(self) -> list[Collective]:

@@ -14,6 +14,7 @@ def trace(graph: Graph, state: State | None = None) -> tuple[dict[str, set[int]]
     """
     stems: dict[str, set[int]] = {}
     feeders: list[set[int]] = []
+    last, local = len(graph.calls) - 1, {node.name for node in graph.tensors}  # no call has had a part in these
     for node in graph.nodes:
         call, found = len(feeders), set[int]().union(*(stems.get(name, ()) for name in uses(node)))
         if isinstance(node, Collective):
@@ -23,9 +24,12 @@ def trace(graph: Graph, state: State | None = None) -> tuple[dict[str, set[int]]
         elif isinstance(node, Step) and state:
             held = [scope.get(name) for scope in state.scopes for name in uses(node)]
             read = [value for value in held if isinstance(value, torch.Tensor)]
-            found |= {at for at in range(call) if any(shares_storage(t, state.exchanges[at].written) for t in read)}
+            wrote = {at for at in range(call) if any(shares_storage(t, state.exchanges[at].written) for t in read)}
+            made = wrote.union(*(stems.get(name, ()) for name in uses(node) if name not in local))
+            local |= set() if made else {node.name}
+            found = made or found
         elif isinstance(node, Tensor) and node.watched:
-            found = {call}  # an argument comes just before the call that it is for
+            found = {min(call, last)}  # an argument comes just before the call that it is for
         stems |= dict.fromkeys([node.name] if isinstance(node, Alias | Argument) else defines(node), found)
     return stems, feeders
 
@@ -54,4 +58,6 @@ class Lineage:
             producer = max([owner, *users]) if shares_storage(value, state.written) else owner
         if gradient:
             users += [at for at, each in enumerate(feeders) if producer in each]
-        return producer, *sorted(feeders[owner].union(*(feeders[at] for at in users)) - {producer})
+        return producer, *sorted(
+            feeders[owner].union(*(feeders[at] for at in {*users, *self._stems[name]})) - {producer}
+        )

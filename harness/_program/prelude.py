@@ -1,7 +1,9 @@
 """Helpers that program text may call. A repro script carries a copy of those it uses."""
 
 import base64
+import contextlib
 import functools
+import importlib
 import time
 import zlib
 from math import inf, nan, prod  # noqa: F401  (program text spells values with these)
@@ -12,6 +14,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol  # noqa: F401
 import torch.distributed.nn.functional as nn  # noqa: F401
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint  # noqa: F401
+
+with contextlib.suppress(ImportError):  # from torch 2.16
+    importlib.import_module("torch.distributed.functional_collectives")
 
 
 def tensor(values: Any, dtype: Any, device: Any, size: Any, stride: Any = None, offset: int = 0) -> Any:
@@ -33,6 +39,11 @@ def subgroup(*ranks: int) -> Any:
 
 
 @functools.cache
+def own_part(size: int) -> Any:
+    return dist.new_subgroups(size)[0]
+
+
+@functools.cache
 def mesh(device: Any, ranks: Any) -> Any:
     return DeviceMesh(device.type, ranks)
 
@@ -43,6 +54,16 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 
 
 opaque.register_fake(torch.empty_like)
+
+
+@torch.library.custom_op("conform::bump", mutates_args=["x"])
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+def bumped(x: Any) -> Any:
+    bump(x)
+    return x
 
 
 def arrive_late(device: Any, *tensors: Any) -> None:
@@ -65,6 +86,13 @@ def backward(pairs: Any, sources: Any) -> None:
         torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
     for source in sources:
         source.grad = torch.zeros_like(source) if source.grad is None else source.grad
+
+
+def autograd_as_configured() -> Any:
+    """The option alone reaches only a backward pass that is called from compiled code."""
+    if not torch._dynamo.config.compiled_autograd:
+        return contextlib.nullcontext()
+    return torch._dynamo.compiled_autograd._enable(torch.compile(dynamic=False))
 
 
 def misprediction(traced: Any, real: Any) -> str:

@@ -7,10 +7,17 @@ import torch
 
 from harness._program import reductions
 from harness._program.nodes import Inapplicable, Reduction
+from harness._program.values import magnitude, require_exact
 
 
 class Semantics:
     """The documented behaviour. Each subclass departs from it in one way, and so predicts a fault's values."""
+
+    averages_round = True
+
+    def require_room(self, tensor: torch.Tensor) -> None:
+        """Values are not negative, so a result bounds every partial sum. It may use half, so rounding can't hide."""
+        require_exact(2 * magnitude(tensor), tensor.dtype)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor

@@ -14,7 +14,7 @@ from harness._program.semantics import DOCUMENTED, Semantics
 Results = Sequence[torch.Tensor | None]  # for each rank of a group
 
 # What the local steps of a program mean to the oracle.
-_STEP_SCOPE = {"torch": torch, "opaque": torch.clone}
+_STEP_SCOPE = {"torch": torch, "opaque": torch.clone, "bumped": lambda x: x.add_(1)}
 
 
 class State:
@@ -47,7 +47,7 @@ class State:
             if isinstance(node, Tensor):
                 shape, fill = node.shapes[rank], values.numbers(node)[rank]
                 made = prelude.tensor(fill, getattr(torch, node.dtype), "cpu", shape, *place(shape, node.layouts[rank]))
-                scope[node.name] = _bounded(made.detach().requires_grad_()) if node.leaf else made
+                scope[node.name] = self.bounded(made.detach().requires_grad_()) if node.leaf else made
             elif isinstance(node, Listed):
                 scope[node.name] = [scope[item] for item in node.items] if node.only in (None, rank) else None
             elif isinstance(node, Constant):
@@ -56,6 +56,12 @@ class State:
     def exchange(self, ranks: Ranks) -> "Exchange":
         self.exchanges.append(Exchange(self, ranks))
         return self.exchanges[-1]
+
+    def bounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its gradient must not round either."""
+        if tensor.requires_grad:
+            tensor.register_hook(self.semantics.require_room)
+        return tensor
 
     def _step(self, step: Step) -> None:
         operand = next(name for name in uses(step) if name in self.scopes[step.ranks[0]])
@@ -67,7 +73,7 @@ class State:
         for scope in (self.scopes[rank] for rank in step.ranks):
             result = scope[step.name] = eval(code, _STEP_SCOPE, scope)
             if step.arithmetic:
-                _require_room(_bounded(result))
+                self.semantics.require_room(self.bounded(result))
         if self.inexact and self.is_inexact(operand, step.ranks):
             self.inexact += self.tensors(step.name, step.ranks)
 
@@ -90,6 +96,11 @@ class Exchange:
         held: list[Any] = self._state.tensors(name, self.ranks)
         self.operands[name] = [value for value in held if isinstance(value, torch.Tensor)]
         return [self._as_read(value) for value in held]
+
+    def include(self, part: "Exchange") -> None:
+        """What the same call did in a part of these ranks."""
+        self.reduction, self.written = part.reduction, self.written + part.written
+        self.operands |= {name: self.operands.get(name, []) + held for name, held in part.operands.items()}
 
     def reduce(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return self._state.semantics.reduce(tensors, self.reduction or "sum")
@@ -126,8 +137,9 @@ class Exchange:
 
     def _finish(self, name: str) -> None:
         state = self._state
-        tensors = [_bounded(tensor) for tensor in state.tensors(name, self.ranks)]
-        state.inexact += tensors if self.reduction == "avg" and values.kind(tensors[0].dtype) != "int" else []
+        tensors = [state.bounded(tensor) for tensor in state.tensors(name, self.ranks)]
+        rounds = self.reduction == "avg" and state.semantics.averages_round
+        state.inexact += tensors if rounds and values.kind(tensors[0].dtype) != "int" else []
 
 
 def shares_storage(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
@@ -145,15 +157,3 @@ def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
             raise Inapplicable("different values for one memory location")
         target, value = target[once], value[once]
     target.copy_(value)
-
-
-def _require_room(tensor: torch.Tensor) -> None:
-    """Values are not negative, so a result bounds every partial sum. It may use half, so rounding can't hide."""
-    values.require_exact(2 * values.magnitude(tensor), tensor.dtype)
-
-
-def _bounded(tensor: torch.Tensor) -> torch.Tensor:
-    """Its gradient must not round either."""
-    if tensor.requires_grad:
-        tensor.register_hook(_require_room)
-    return tensor

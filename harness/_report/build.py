@@ -59,6 +59,11 @@ def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> 
         run.problems = list(dict.fromkeys([*run.problems, "a failing case was not triaged; replay it by its id"]))
     if run.status == "complete" and not any(run.counts[v] for v in VERDICTS if v != "unsupported"):
         run.problems = run.problems or ["no case could run here; see the reasons under Not covered"]
+    if run.status == "complete" and not run.settings.get("shard"):  # another shard may have fired them
+        fired = set(" ".join(frame["fired"]).split())
+        idle = [name for name in run.settings.get("passes") or () if name not in fired]
+        remedy = "changed no graph; see docs/passes.md for what it needs"
+        run.problems = list(dict.fromkeys([*run.problems, *(f"the pass {name} {remedy}" for name in idle)]))
     incomplete = run.status != "complete" or run.problems or run.counts["unknown"]
     if run.status != "running":
         run.exit_code = 1 if any(finding.state == "new" for finding in findings) else 2 if incomplete else 0

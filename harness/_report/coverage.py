@@ -38,6 +38,7 @@ class Coverage:
     blinded: pd.DataFrame
     blinded_share: float
     compiled: pd.DataFrame  # by operation: how many of its traits have run compiled, and which have not
+    passes: pd.DataFrame
     by_minimal_case: list[Finding]  # known faults for which there is no better evidence
 
 
@@ -63,8 +64,23 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
         blinded=blinded.rename_axis("known fault").reset_index(),
         blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
         compiled=_compiled([Reach.model_validate(note.data) for note in notes if note.kind == "coverage"]),
+        passes=pass_table(frame, kinds),
         by_minimal_case=[f for f in findings if f.state == "known" and f.known_by == "minimal case"],
     )
+
+
+def pass_table(frame: pd.DataFrame, kinds: "pd.Series[str]") -> pd.DataFrame:
+    """A pass is tested only by the graphs that it changed, so the verdicts are theirs."""
+    graphs = frame[(frame["passes"] != "") & frame["reused"].eq("")]
+    verdicts = graphs["verdict"].mask(kinds == "known", "known")
+    tried, fired = (graphs[column].astype(str).str.split().explode().dropna() for column in ("passes", "fired"))
+    rows = []
+    for name in sorted({*tried, *fired}):
+        changed = fired.index[fired == name]
+        counts = verdicts[changed].value_counts().items()
+        summary = ", ".join(f"{count} {verdict}" for verdict, count in counts) or "not tested"
+        rows.append((name, len(changed.union(tried.index[tried == name])), len(changed), summary))
+    return pd.DataFrame(rows, columns=["pass", "graphs tried", "graphs changed", "verdicts"])
 
 
 def _compiled(reaches: Sequence[Reach]) -> pd.DataFrame:

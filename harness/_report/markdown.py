@@ -25,6 +25,8 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
     for state in ("new", "known", "fixed"):
         if rows := [(f.verdict, f.title, ", ".join(f.modes), f.basis, f.id) for f in findings if f.state == state]:
             parts += [f"### {state.capitalize()}", table(["verdict", "finding", "modes", "basis", "id"], rows)]
+    if not coverage.passes.empty:
+        parts += ["### Passes", table(list(coverage.passes.columns), coverage.passes.to_numpy().tolist())]
     if run.unmatched:
         parts.append(f"Entries of known.toml that matched nothing: {markdown(', '.join(run.unmatched))}")
     return "\n\n".join(parts) + "\n"
@@ -46,6 +48,16 @@ def issue_draft(stored: StoredRun, finding: Finding) -> str:
         *([f"Already reported: {markdown(finding.link)}"] if finding.link else []),
         fenced(repro.read_text(encoding="utf-8") if repro.exists() else finding.program, "python"),
     ]
+    for switch in finding.switches:
+        parts += [
+            f"### With {markdown(switch.name)} on and off",
+            table(["", "verdict"], [("on", finding.verdict), ("off", switch.verdict_off)]),
+            "To switch it off, "
+            + ("end the repro's settings with:" if switch.off else "take its line out of the repro."),
+            *([fenced(switch.off, "python")] if switch.off else []),
+        ]
+        if switch.after:
+            parts += ["The graph before it:", fenced(switch.before), "And after:", fenced(switch.after)]
     if finding.ladder:
         rows = [(r.mode, r.dynamic, r.verdict + (" (this fault)" if r.same_fault else "")) for r in finding.ladder]
         parts += ["### Ablation", table(["mode", "shapes", "verdict"], rows)]

@@ -64,6 +64,7 @@ def _replay_command(stored: StoredRun, name: str) -> str:
     settings = stored.run.settings
     flags = [f"--{flag}" for flag in ("fix", "strict") if settings.get(flag)]
     flags += [part for flag in ("preload", "known") if settings.get(flag) for part in (f"--{flag}", settings[flag])]
+    flags += [part for setting in settings.get("config") or () for part in ("--config", setting)]
     python = ["--python", stored.run.environment["python"]] if "python" in stored.run.environment else []
     return shlex.join(["conform", "replay", str(stored.folder), name, *python, *flags])
 

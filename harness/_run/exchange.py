@@ -41,9 +41,14 @@ def ask(workers: Mapping[int, Connection], kind: str, body: Any, patience: float
                 deadline = time.monotonic() + max(slack, _BEAT_GAP)
             elif heard == "stack":
                 outcome.logs[rank] = f"Waiting at:\n{content}"
+            elif heard == "issued":
+                outcome.issued[rank] = content
             else:
                 del pending[connection]
                 outcome.logs.pop(rank, None)
+                outcome.issued.pop(rank, None)
+                if kind == "run" and content and content["issued"] is not None:
+                    outcome.issued[rank] = content["issued"]
                 (outcome.deaths if heard == "death" else outcome.replies)[rank] = content
                 if heard == "death" or (kind == "run" and content["error"]):
                     grace = _grace(body, content) * slowness

@@ -1,12 +1,14 @@
 """What can be told of a case before it runs: that a known fault or a refusal will stop it."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from harness._families.base import Target
 from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
+from harness._passes import OFF, ON
 from harness._search.refusals import Refusals, has_subgroup, is_lopsided
 from harness._settings import Plan
 from harness._triage.known import Entry
@@ -20,7 +22,8 @@ class Foresight:
         self._targets = {op: target for family in families.values() for op, target in family.targets.items()}
         self.refusals = Refusals(self._targets, executor.tabled_refusals)
         self._spoiling: set[str] = set()  # findings whose errors have cost the workers
-        self._reachable: dict[str, bool] = {}
+        self._functions: dict[str, bool] = {}
+        self.passes = executor.options.passes
 
     def learn(self, subject: Subject, judgement: Judgement, finding: str | None) -> None:
         if finding and judgement.outcome.spoiled:
@@ -30,19 +33,37 @@ class Foresight:
 
     def can_reach(self, target: Target) -> bool:
         """False for an operation that this torch lacks or this backend cannot run."""
-        if target.op not in self._reachable:
-            size = self._executor.pool.world_size or self._plan.world_sizes[0]
-            self._reachable[target.op] = not self._backend.cannot_run({f"op={target.op}"}) and (
-                not target.function or self._executor.has_function(target.function, size)
-            )
-        return self._reachable[target.op]
+        runnable = not self._backend.cannot_run({f"op={target.op}"})
+        return runnable and (not target.function or self.has_function(target.function))
+
+    def has_function(self, name: str) -> bool:
+        if name not in self._functions:
+            self._functions[name] = self._executor.has_function(name, self._world_size())
+        return self._functions[name]
+
+    @cached_property
+    def available_passes(self) -> dict[str, list[str]]:
+        """With the variants that this torch has. Those that are on by default stay on, whichever are asked for."""
+        asked, found = self._plan.options.passes, {}
+        for name, each in self.passes.items():
+            if each.by_default or (name in asked if asked else not each.asked_only):
+                variants = [OFF] if each.by_default else [ON, *each.variants]
+                found[name] = [v for v in variants if self._executor.has_pass(name, v, self._world_size())]
+        return {name: variants for name, variants in found.items() if variants}
+
+    def risks(self, subject: Subject, mode: str) -> set[str]:
+        """The ids of the faults that it may meet."""
+        return {entry.id for entry in self._predicted(subject, mode, ("wrong", "error", "hang", "crash"))}
+
+    def _world_size(self) -> int:
+        return self._executor.pool.world_size or self._plan.world_sizes[0]
 
     def left_to_witness(self, subject: Subject, mode: str) -> Entry | None:
         """A known fault that would cost the workers."""
-        if entry := next(self._predicted(subject, mode, ("hang", "crash")), None):
+        if entry := next(self._foreseen(subject, mode, ("hang", "crash")), None):
             return entry
         # In a subgroup, an error may depend on which member a rank is.
-        errors = self._predicted(subject, mode, ("error",)) if self._backend.costly_groups else ()
+        errors = self._foreseen(subject, mode, ("error",)) if self._backend.costly_groups else ()
         return next(
             (e for e in errors if e.id in self._spoiling or is_lopsided(subject) or has_subgroup(subject)), None
         )
@@ -53,13 +74,23 @@ class Foresight:
             return "the backend does not take it"
         if not subject.source.traceable and self._targets[subject.op].traced:
             return "Dynamo does not trace it"
-        entry = next(self._predicted(subject, mode, ("error", "hang", "crash", "graph-break")), None)
+        entry = next(self._foreseen(subject, mode, ("error", "hang", "crash", "graph-break")), None)
         return f"stops at {entry.id}" if entry else ""
+
+    def _foreseen(self, subject: Subject, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
+        """A pass's fault shows in few of the graphs that its entry covers, so it is no reason to leave one out."""
+        predicted = self._predicted(subject, mode, verdicts)
+        return (entry for entry in predicted if not (subject.source.long and entry.family == subject.family))
 
     def _predicted(self, subject: Subject, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
         modes = {mode, EAGER} if subject.source.runs_eager_code else {mode}
         # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
         for entry in (*self._known.in_force, *(self._known.drafts if self._plan.budget else ())):
             alike = not set(verdicts).isdisjoint(entry.verdicts) and any(map(entry.covers_mode, modes))
-            if alike and entry.covers_calls(subject.traits) and self._known.stands(entry):
+            if (
+                alike
+                and entry.covers_family(subject.family)
+                and entry.covers_calls(subject.traits)
+                and self._known.stands(entry)
+            ):
                 yield entry

@@ -15,28 +15,18 @@ from harness._backends.base import Backend
 from harness._families.base import Family, Space, Target
 from harness._families.registry import Families
 from harness._families.subject import Subject
-from harness._judge.verdict import Judgement
 from harness._modes import EAGER, uses_inductor
 from harness._search.costs import Costs, size_of
 from harness._search.coverage import Coverage, counts
 from harness._search.draws import MOST_BARREN_BATCHES, batch, space_on, stream
 from harness._search.foresight import Foresight
-from harness._search.shares import Item, Shares, kind
+from harness._search.rewriting import RewriteSearch, Tally
+from harness._search.shares import Item, Shares, effort, kind
+from harness._search.turn import Turn
 from harness._settings import Plan
 from harness._triage.clock import Clock
 
 _MOST_PASSED_OVER = 60  # foreseen refusals in a row; then the backend takes next to nothing of this operation
-
-
-@dataclass
-class Turn:
-    """The engine fills in the rest before it asks for the next. A case that it did not run gets no judgement."""
-
-    subject: Subject
-    mode: str
-    after: Subject | None = None  # the one that has just run, whose compiled function this one shares
-    judgement: Judgement | None = None
-    seconds: float = 0.0
 
 
 @dataclass(eq=False)
@@ -78,6 +68,7 @@ class Scheduler:
         self._items = [item for item in items if foresight.can_reach(item.target)]
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
+        self._tally: Tally | None = None
         self.coverage: dict[str, Coverage] = {}  # by operation
 
     def turns(self, item: Item) -> Iterator[Turn]:
@@ -88,14 +79,9 @@ class Scheduler:
             plain = islice(stream(family.cases(space), op), 1)
             yield from (Turn(subject, mode) for subject in plain for mode in plan.modes)
             return
-        # Without a budget an item's cases must not depend on which items ran before it, here or elsewhere.
-        if not plan.budget:
-            scarce = [mode for mode in plan.modes if self._shares.count(item, mode) <= 2]
-            self.coverage[op] = Coverage(op, (plan.world_sizes.index(size), len(plan.world_sizes)), scarce)
-        coverage = self.coverage.setdefault(op, Coverage(op))
-        search = _Search(plan, family, space, coverage, self._foresight, self._costs)
+        search = self._search(item, space)
         for mode in self._shares.modes(item):
-            started, key = self._clock.searching(), (item.target.traced, mode)
+            started, key = self._clock.searching(), (effort(item.target), mode)
             for turn in search.screen() if mode == EAGER else search.compile(mode, self._backend.reuses_graphs):
                 yield turn
                 self._shares.ran[size] += bool(turn.judgement and turn.judgement.tried)
@@ -104,6 +90,18 @@ class Scheduler:
             self._shares.spent[key] = self._shares.spent.get(key, 0.0) + self._clock.searching() - started
             if search.is_spent(mode):
                 return
+
+    def _search(self, item: Item, space: Space) -> "_Search | RewriteSearch":
+        """Without a budget an item's cases must not depend on which items ran before it, here or elsewhere."""
+        plan, family, op = self._plan, self._families[item.family], item.target.op
+        if item.target.long:
+            if not (self._tally and plan.budget):
+                self._tally = Tally(self._foresight.passes, self._foresight.available_passes, plan)
+            return RewriteSearch(plan, family, space, self._tally, self._foresight)
+        if not plan.budget:
+            scarce = [mode for mode in plan.modes if self._shares.count(item, mode) <= 2]
+            self.coverage[op] = Coverage(op, (plan.world_sizes.index(item.world_size), len(plan.world_sizes)), scarce)
+        return _Search(plan, family, space, self.coverage.setdefault(op, Coverage(op)), self._foresight, self._costs)
 
 
 class _Search:

@@ -32,7 +32,7 @@ class Shares:
     def __init__(self, plan: Plan, clock: Clock, items: Sequence[Item], own: Sequence[Item]) -> None:
         self._plan, self._clock, self._items, self._own = plan, clock, items, own
         self._size_ends: dict[int, float] = {}
-        self.spent: dict[tuple[bool, str], float] = {}  # seconds, by whether Dynamo traces the operation and by mode
+        self.spent: dict[tuple[str, str], float] = {}  # seconds, by effort and mode
         self.ran: Counter[int] = Counter()  # cases, by world size
 
     def modes(self, item: Item) -> Iterator[str]:
@@ -52,7 +52,11 @@ class Shares:
     def count(self, item: Item, mode: str) -> int:
         """Its part of the run's cases. Rounding running totals gives small shares their turn too."""
         plan, at, alike = self._plan, self._items.index(item), sum(kind(m) == kind(mode) for m in self._plan.modes)
-        parts = [1.0 if each.target.traced else weights.UNTRACED[kind(mode)] for each in self._items]
+        if item.target.long:
+            return math.ceil(plan.pace * weights.QUICK_LONG[kind(mode)] / len(plan.world_sizes)) * (
+                mode in _modes(item, plan)
+            )
+        parts = [{"long": 0.0, "traced": 1.0}.get(effort(e.target), weights.UNTRACED[kind(mode)]) for e in self._items]
         unit = plan.pace * weights.QUICK_TOTAL[kind(mode)] / sum(parts) / alike
         phase = plan.world_sizes.index(item.world_size) / len(plan.world_sizes)  # so each size has other operations
         part = round(phase + unit * sum(parts[: at + 1])) - round(phase + unit * sum(parts[:at]))
@@ -60,13 +64,13 @@ class Shares:
 
     def _by_time(self, item: Item, budget: float) -> Iterator[str]:
         """A share of what is left, so that time lost to shrinking is made up evenly."""
-        plan, clock, now, traced = self._plan, self._clock, time.time(), item.target.traced
+        plan, clock, now, traced = self._plan, self._clock, time.time(), effort(item.target) == "traced"
         later = self._own[self._own.index(item) :]
         alike = [each for each in later if each.world_size == item.world_size]
         left = plan.started + budget - _REPORT_SECONDS - now
         # Each world size has an end of its own, so that what the small ones overspend does not starve the large.
-        end = self._size_ends.setdefault(item.world_size, now + left * _weight(alike) / _weight(later))
-        share = (end - now) * min(1.0, plan.jobs * _weight([item]) / _weight(alike))
+        end = self._size_ends.setdefault(item.world_size, now + left * self._weight(alike) / self._weight(later))
+        share = (end - now) * min(1.0, plan.jobs * self._weight([item]) / self._weight(alike))
         triage = min(weights.TRIAGE_RESERVE, clock.triage_seconds / (now - plan.started))
         seconds, started = share * (1 - triage * (1 - share / max(left, 1))), clock.searching()
         least = cases_owed({size: self.ran[size] for size in self._size_ends}, item.world_size, len(alike))
@@ -75,14 +79,36 @@ class Shares:
             return clock.searching() - started < part * seconds and time.time() < (now + share + end) / 2
 
         yield plan.modes[0]  # however late the run is, no item passes without a case
+        if item.target.long:
+            yield from takewhile(lambda _: within(1), self._by_shares(item))
+            return
         yield from takewhile(lambda _: not clock.out_of_time(), [plan.modes[0]] * (least - 1))
         # Shares are kept over the whole run, so one mode could otherwise have all of a short item.
         yield from takewhile(lambda _: within(0.5), [EAGER] * weights.SCREENING * (EAGER in plan.modes))
         compiled = [mode for mode in plan.modes if traced and mode != EAGER and not mode.startswith("inductor_")]
         cheap = [mode for mode in compiled if not uses_inductor(mode)] * weights.LEAST_CHEAP_GRAPHS
         yield from takewhile(lambda _: within(weights.OVERDRAFT), [*cheap, *compiled])
-        while within(1):
-            yield min(plan.modes, key=lambda mode: self.spent.get((traced, mode), 0.0) / _time_share(mode, traced))
+        yield from takewhile(lambda _: within(1), self._by_shares(item))
+
+    def _by_shares(self, item: Item) -> Iterator[str]:
+        key, modes = effort(item.target), _modes(item, self._plan)
+        while True:
+            yield min(modes, key=lambda mode: self.spent.get((key, mode), 0.0) / _time_share(mode, key))
+
+    def _weight(self, items: Sequence[Item]) -> float:
+        """A case costs more with each rank, and every world size should get about as many.
+
+        Long programs go mostly to the small sizes: every rank compiles them, and passes do the same at any size.
+        """
+        sizes = self._plan.world_sizes
+        parts = {size: 1 / (size if size > 1 else weights.LONE_RANK_AS) ** weights.LONG_FALL for size in sizes}
+        unit = weights.LONG_TIME * sum(1 + size for size in sizes) / sum(parts.values())
+        return sum(
+            unit * parts[each.world_size]
+            if each.target.long
+            else (1 + each.world_size) * (weights.TRACED_TIME if each.target.traced else 1.0)
+            for each in items
+        )
 
 
 def cases_owed(cases: Mapping[int, int], world_size: int, items_left: int) -> int:
@@ -96,10 +122,15 @@ def kind(mode: str) -> str:
     return EAGER if mode == EAGER else "inductor" if uses_inductor(mode) else "traced"
 
 
-def _weight(items: Sequence[Item]) -> float:
-    """A case costs more with each rank, and every world size should get about as many."""
-    return sum((1 + item.world_size) * (weights.TRACED_TIME if item.target.traced else 1.0) for item in items)
+def effort(target: Target) -> str:
+    return "long" if target.long else "traced" if target.traced else "untraced"
 
 
-def _time_share(mode: str, traced: bool) -> float:
-    return weights.TIME[traced][kind(mode)] * (weights.VARIANT_TIME if mode.startswith("inductor_") else 1)
+def _modes(item: Item, plan: Plan) -> list[str]:
+    """A long program brings its own reordering passes, and each case that it compiles runs in eager first."""
+    spare = {EAGER, *["inductor_reorder"] * ("inductor" in plan.modes)} if item.target.long else ()
+    return [mode for mode in plan.modes if mode not in spare] or plan.modes
+
+
+def _time_share(mode: str, effort: str) -> float:
+    return weights.TIME[effort][kind(mode)] * (weights.VARIANT_TIME if mode.startswith("inductor_") else 1)

@@ -10,7 +10,7 @@ from harness._families.subject import Subject
 from harness._judge.verdict import Judgement, as_reported
 from harness._run.pool import Pool
 from harness._search.foresight import Foresight
-from harness._search.scheduler import Turn
+from harness._search.turn import Turn
 from harness._session.journal import Journal
 from harness._settings import Plan
 from harness._store.records import Note
@@ -29,8 +29,9 @@ class Engine:
         self, plan: Plan, families: Families, entries: Sequence[Entry], slot: int, say: Callable[[str], None]
     ) -> None:
         backend = make_backend(plan.device, plan.backend)
-        self.plan, self.families, self.clock, self.journal = plan, families, Clock(plan), Journal(Path(plan.folder))
+        self.plan, self.families, self.clock = plan, families, Clock(plan)
         self.executor = Executor(Pool(plan, backend, slot, say), backend, plan)
+        self.journal = Journal(Path(plan.folder), self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
         self.triager = Triager(plan, self.executor, families, self.known, self.clock)

@@ -41,6 +41,7 @@ class Workload:
         self._items: list[Item] = []
         self._own: list[Item] = []  # of this shard
         self._next_pruning = 0.0
+        self._config_checked = False
 
     def attach(self, plan: Plan, terminal: Terminal) -> None:
         self.plan = plan
@@ -80,6 +81,9 @@ class Workload:
         if time.monotonic() >= self._next_pruning:
             prune_compile_caches()
             self._next_pruning = time.monotonic() + _PRUNING_SECONDS
+        if not self._config_checked:
+            engine.executor.check_config(self.plan.world_sizes[0])
+            self._config_checked = True
         try:
             self._search(engine, task.work) if isinstance(task.work, Item) else task.work(engine)
         finally:

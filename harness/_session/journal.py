@@ -1,5 +1,6 @@
 """Writes what one process finds into the run folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from harness._families.subject import Subject
@@ -10,8 +11,8 @@ from harness._store.records import Finding, Note, Result
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, passes_on: Callable[[Subject, str], list[str]]) -> None:
+        self._folder, self._passes_on = folder, passes_on
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
 
@@ -56,6 +57,8 @@ class Journal:
             collectives=len(subject.expected.ops) or None,
             compiled=judgement.outcome.compiled_anew,
             counts=counts(subject, mode, judgement),
+            passes=self._passes_on(subject, mode),
+            fired=sorted(judgement.outcome.fired),
             spec=subject.spec,
         )
         writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

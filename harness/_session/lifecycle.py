@@ -21,6 +21,8 @@ def begin(plan: Plan) -> Plan:
         "modes": plan.modes,
         "budget": plan.budget,
         "families": options.families,
+        "passes": options.passes,
+        "config": options.config,
         "keyword": options.keyword,
         "strict": options.strict,
         "fix": options.fix,

@@ -88,13 +88,14 @@ def _limit(options: Options) -> float | None:
 
 
 def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
-    """Stored cases bring their world sizes and modes. A replay also keeps the run's device and case files."""
+    """Stored cases bring their world sizes and modes. A replay also keeps the run's device, config and case files."""
     if options.only:
         found = [f for f in stored.findings() if f.id == options.only]
         sizes = [f.world_size for f in found] or [r.world_size for r in stored.results() if r.case == options.only]
         if not sizes:
             raise ConformError(f"{stored.folder} has no case or finding {options.only}; copy an id from its report")
         environment = stored.run.environment
+        options = replace(options, config=options.config or stored.run.settings.get("config"))
         if options.device is None:
             options = replace(options, device=environment["device"], backend=options.backend or environment["backend"])
     else:

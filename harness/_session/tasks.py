@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from harness._backends import make_backend
 from harness._errors import ConformError
 from harness._families.registry import Families
 from harness._families.subject import Subject
+from harness._passes import FILE, load_passes
 from harness._program.nodes import Inapplicable
 from harness._search.shares import Item
 from harness._session.doctor import examinations
@@ -40,6 +42,7 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     searched = [name for name, family in families.items() if family.searched]
     if unknown := [name for name in options.families or () if name not in searched]:
         raise ConformError(f"--families has no family {unknown[0]!r}; choose from {', '.join(searched)}")
+    _check_passes(plan)
     if given := [family.subject(case) for family in families.values() for case in family.given(plan)]:
         in_each_mode = [(s, [Given(s.family, s.id, s.spec, mode) for mode in plan.modes]) for s in given]
         return [Task(s.op, f"world{s.world_size}", partial(run_given, runs, True)) for s, runs in in_each_mode]
@@ -53,6 +56,8 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
             if not options.families or cases[0].family in chosen
         ]
     targets = {(name, op): target for name in chosen for op, target in families[name].targets.items()}
+    if "inductor" not in make_backend(plan.device, plan.backend).modes:
+        targets = {key: target for key, target in targets.items() if not target.long}
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
     # An earlier run's new findings, so that one does not vanish just because the seed changed.
     tasks = [
@@ -61,9 +66,10 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
         if f.state == "new" and (f.family, f.op) in paths
     ]
     for entry in entries:
-        if entry.family in chosen and entry.covers_place(plan) and any(map(entry.covers_mode, plan.modes)):
+        searched_here = any(name == entry.family for name, _ in targets)
+        if searched_here and entry.covers_place(plan) and any(map(entry.covers_mode, plan.modes)):
             op = _witness(entry, families, plan).op
-            tasks.append(Task(op, entry.id, partial(run_witness, entry), paths[entry.family, op]))
+            tasks.append(Task(op, entry.id, partial(run_witness, entry), paths.get((entry.family, op), ANCHOR)))
     return tasks + [
         Task(op, f"world{size}", Item(name, target, size), paths[name, op])
         for size in plan.world_sizes
@@ -72,13 +78,24 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     ]
 
 
+def _check_passes(plan: Plan) -> None:
+    passes = load_passes(Path(plan.cases)).passes
+    if plan.options.passes and plan.options.files:
+        raise ConformError(
+            "--passes chooses passes for drawn programs; give your own program its options with --config"
+        )
+    if unknown := [name for name in plan.options.passes or () if name not in passes]:
+        choices = f"choose from {', '.join(passes)}" if passes else f"{plan.cases} has no {FILE}"
+        raise ConformError(f"--passes has no pass {unknown[0]!r}; {choices}")
+
+
 def _witness(entry: Entry, families: Families, plan: Plan) -> Subject:
     where, family = f"{plan.known}: entry {entry.id}", families[entry.family]
-    if unknown := [call.op for call in entry.witness.calls if call.op not in family.targets]:
+    if unknown := [call.op for call in entry.witness.calls if call.op not in family.operations]:
         raise ConformError(f"{where}: no case file declares the witness's {unknown[0]}; correct the name")
     try:
         subject = family.subject(entry.witness)
-    except (Inapplicable, AttributeError, RuntimeError, ValueError) as error:
+    except (Inapplicable, AttributeError, KeyError, RuntimeError, ValueError) as error:
         raise ConformError(f"{where}: the witness is not a valid case ({error}); copy one from a report") from error
     if subject.case != entry.witness or not entry.covers_calls(subject.traits):
         raise ConformError(

@@ -9,7 +9,7 @@ from harness._triage.known import Entry
 def run_witness(entry: Entry, engine: Engine) -> list[str]:
     """Gives the modes that it ran in. On a release where the entry does not apply the witness is an ordinary case,
     so a fault that comes back is new."""
-    if engine.executor.cannot_run(engine.known.witness(entry)):
+    if not engine.known.can_try(entry):
         return []
     expected = entry.is_expected_on(engine.plan.environment["torch"])
     tried: list[Failure] = []

@@ -38,6 +38,8 @@ class Result(BaseModel):
     collectives: int | None = None  # how many calls the program has, where the harness wrote it
     compiled: bool | None = None  # it caused a compile of its own
     counts: bool | None = None  # it is valid and not empty, and its values were compared in this mode
+    passes: list[str] = []  # of the compiler, that were on
+    fired: list[str] = []  # those that changed its graph
     spec: dict[str, Any]
 
     def model_post_init(self, _: object) -> None:
@@ -67,6 +69,16 @@ class Rung(BaseModel):
     same_fault: bool
 
 
+class Switch(BaseModel):
+    """A pass or an option to blame: the verdict without it, and a graph before and after it ran."""
+
+    name: str
+    off: str  # as Python
+    verdict_off: Verdict
+    before: str = ""
+    after: str = ""
+
+
 class Finding(BaseModel):
     id: str = Field(pattern=r"^[\w.+-]+$")  # it names files, as `repro` does
     op: str
@@ -84,6 +96,8 @@ class Finding(BaseModel):
     hit_rate: float = 1.0
     found_after: float = 0.0  # seconds into the run
     first_layer: str = ""
+    where: list[str] = []  # the likeliest cause first
+    switches: list[Switch] = []
     ladder: list[Rung] = []
     evidence: list[Evidence] = []
     detail: str = ""

@@ -9,20 +9,21 @@ import pandas as pd
 from harness._store.reader import StoredRun
 from harness._store.records import Result
 
-_FIELDS = [name for name in Result.model_fields if name != "spec"]
+_FIELDS = [name for name in Result.model_fields if name not in ("spec", "passes", "fired")]
 
 
 def to_frame(results: Iterable[Result]) -> pd.DataFrame:
     """The whole case would take ten times the memory, so it is summarised as `shapes` and `options`."""
     rows = [[*(getattr(result, name) for name in _FIELDS), *_summary(result)] for result in results]
-    return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options"])
+    return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options", "passes", "fired"])
 
 
-def _summary(result: Result) -> tuple[str, str]:
+def _summary(result: Result) -> tuple[str, str, str, str]:
     calls = result.spec.get("calls", [])
     shapes = " ".join(f"({','.join(map(str, call['shape']))})" for call in calls)
     options = (f"{name}={value}" for part in (*calls, result.spec) for name, value in part.get("options", {}).items())
-    return shapes, " ".join(options)
+    passes = (f"{name}={variant}" for name, variant in result.spec.get("passes", {}).items())
+    return shapes, " ".join([*options, *passes]), " ".join(result.passes), " ".join(result.fired)
 
 
 def load(run: str | Path) -> pd.DataFrame:

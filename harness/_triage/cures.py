@@ -8,7 +8,7 @@ from harness._families.subject import Patch, Subject
 from harness._judge.verdict import Judgement
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
-from harness._trials.executor import Executor
+from harness._trials.executor import Executor, Rigour
 
 
 class Cures:
@@ -24,9 +24,12 @@ class Cures:
     def apply(self, entry: Entry, failure: Failure, *, patch_only: bool = False) -> Failure | None:
         """The case under the best cure that gives an answer. A refusal or an `unknown` is no answer."""
         self.applied += 1
+        # Many cures are tried on a long program, and one that hangs as it did need not be waited for in full.
+        rigour: Rigour = "once" if failure.subject.source.long and failure.judgement.verdict == "hang" else "sure"
         for subject in self._cured(entry, failure.subject, patch_only):
             key = subject.id, failure.mode, subject.patch  # entries often share a fix
-            judgement = self._tried[key] = self._tried.get(key) or self._executor.trial(subject, failure.mode)
+            judgement = self._tried.get(key) or self._executor.trial(subject, failure.mode, rigour=rigour)
+            self._tried[key] = judgement
             if judgement.verdict != "unsupported":
                 return Failure(subject, failure.mode, judgement) if judgement.verdict != "unknown" else None
         return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from harness._config import as_code
 from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.compare import elements, unpack, wrong_elements
@@ -32,11 +33,10 @@ class Dossiers:
 
     def new(self, diagnosis: Diagnosis, *, blame: bool, thorough: bool) -> Finding:
         failure = diagnosis.failure
-        title = identity.title(
-            self._families[failure.subject.family], failure.subject, failure.mode, failure.judgement.verdict
-        )
+        family, where = self._families[failure.subject.family], [each.name for each in diagnosis.switches]
+        title = identity.title(family, failure.subject, failure.mode, failure.judgement.verdict, where)
         finding = self._finding(diagnosis.id, "new", title, failure, diagnosis.by_mode, diagnosis.hit_rate)
-        finding.minimal = diagnosis.minimal
+        finding.minimal, finding.where, finding.switches = diagnosis.minimal, where, list(diagnosis.switches)
         finding.ladder = self._ladder(diagnosis, thorough) if blame else []
         finding.first_layer = next((rung.mode for rung in finding.ladder if rung.same_fault), failure.mode)
         if diagnosis.entry:
@@ -67,7 +67,7 @@ class Dossiers:
         finding.cause, finding.link = entry.cause, entry.link
         finding.fix, finding.workaround = entry.fix, entry.workaround
         finding.basis, finding.known_by, finding.related = entry.basis or "", entry.known_by, entry.related
-        finding.doc = entry.doc or finding.doc
+        finding.doc, finding.where = entry.doc or finding.doc, entry.where
         if state == "fixed":
             finding.verdict, finding.message = entry.verdicts[0], "Its witness now passes."
         return finding
@@ -109,11 +109,6 @@ class Dossiers:
 
             names = () if self._plan.options.fix else subject.patch.fixes
             patches["conform_fixes"] = exported_module() + f"\napply({', '.join(map(repr, names))})\n"
-        if subject.patch.config:
-            patches["conform_config"] = "".join(
-                f"import {name.partition('.config.')[0]}.config\n{name} = {value!r}\n"
-                for name, value in subject.patch.config
-            )
         return repro_script(
             subject.source,
             self._executor.expected(subject),
@@ -125,6 +120,8 @@ class Dossiers:
             ),
             tries=tries_for(hit_rate),
             patches=patches,
+            config=as_code(self._executor.options.config(subject, failure.mode).items()),
+            ordered=judgement.verdict == "wrong" and not judgement.mismatches and subject.expected.in_step,
         )
 
     def _ladder(self, diagnosis: Diagnosis, thorough: bool) -> list[Rung]:

@@ -1,11 +1,12 @@
 """The records of triage."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
+from harness._store.records import Switch
 from harness._triage.known import Entry
 from harness._trials.executor import Rigour
 
@@ -32,6 +33,7 @@ class Diagnosis:
     hit_rate: float
     minimal: bool
     entry: Entry | None
+    switches: Sequence[Switch] = ()
 
 
 def tries_for(hit_rate: float) -> int:

@@ -16,8 +16,10 @@ documentation, and in {disagree} eager and compiled code disagree. Another {unsp
 The bases are model-labelled, from PyTorch's docstrings and torch-xla's docs.
 
 Releases are those on which the witness failed. Witnesses were run on {releases};
-those for XLA on 2.9.0 only. "None found" means that a search of PyTorch's and torch-xla's issues showed no report;
-there may be one. A link may cover only some of an entry's operations, and a "near" one has a related cause or symptom.
+those for XLA on 2.9.0 only, and those for the compiler's passes and unlike members on 2.13.0 and 2.16.0.
+"None found" means that a search of PyTorch's and torch-xla's issues showed no report;
+there may be one, and for the compiler's passes the search was brief.
+A link may cover only some of an entry's operations, and a "near" one has a related cause or symptom.
 """
 _COLUMNS = "| what | where | releases | cause | remedy | public report |\n|---|---|---|---|---|---|\n"
 _SECTIONS = {

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from packaging.version import Version
@@ -10,6 +11,7 @@ from harness._families.base import Family
 from harness._families.subject import Subject
 from harness._modes import EAGER, uses_inductor
 from harness._settings import Plan
+from harness._triage.blame import Culprit
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
 
@@ -27,8 +29,11 @@ def _telling_traits(family: Family[Any], subject: Subject) -> list[str]:
     return [trait for trait in traits if trait not in _VAGUE] or traits
 
 
-def finding_id(family: Family[Any], subject: Subject, mode: str, verdict: str) -> str:
+def finding_id(family: Family[Any], subject: Subject, mode: str, verdict: str, culprits: Sequence[Culprit] = ()) -> str:
     words = [trait.removesuffix("=yes").replace("=", "_") for trait in _telling_traits(family, subject)]
+    if subject.source.long:  # its id would else be that of the same call in the family that it is built from
+        words = [*(f"by_{each.name}" for each in culprits[:1] if f"pass_{each.name}" not in words), *words]
+        return as_id("-".join([subject.op, "+".join(subject.operations), layer(mode), verdict, *words]))
     return as_id("-".join(["+".join(subject.operations), layer(mode), verdict, *words]))
 
 
@@ -38,7 +43,7 @@ def as_id(name: str) -> str:
     return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
 
 
-def title(family: Family[Any], subject: Subject, mode: str, verdict: str) -> str:
+def title(family: Family[Any], subject: Subject, mode: str, verdict: str, where: Sequence[str] = ()) -> str:
     symptom = {
         "wrong": "is silently wrong",
         "error": "raises",
@@ -48,18 +53,23 @@ def title(family: Family[Any], subject: Subject, mode: str, verdict: str) -> str
         "graph-break": "breaks the graph",
     }[verdict]
     place = {EAGER: "in eager", "compiled": "when compiled"}.get(layer(mode), f"under {mode}")
-    traits = ", ".join(_telling_traits(family, subject))
+    place += f" because of {where[0]}" if where else ""
+    traits = ", ".join(each for each in _telling_traits(family, subject) if [each.removeprefix("pass=")] != where[:1])
     text = f"{' then '.join(subject.operations)} {symptom} {place}" + (f" with {traits}" if traits else "")
     return text + (f", even with {subject.patch}" if subject.patch else "")
 
 
-def draft_entry(family: Family[Any], name: str, failure: Failure, modes: list[str], plan: Plan) -> Entry:
+def draft_entry(
+    family: Family[Any], name: str, failure: Failure, modes: list[str], plan: Plan, culprits: Sequence[Culprit] = ()
+) -> Entry:
     """Unchecked: it groups this run's failures even if a family has no trigger to make it narrow enough to keep."""
     subject, judgement = failure.subject, failure.judgement
     traits, release = family.essence(subject.case, last_call=True), Version(plan.environment["torch"]).public
+    where = [each.name for each in culprits]
+    cure = next((dict(each.patch.config) for each in culprits if subject.source.long), {})
     return Entry.model_construct(
         id=name,
-        title=title(family, subject, modes[0], judgement.verdict),
+        title=title(family, subject, modes[0], judgement.verdict, where),
         cause="Not yet looked into.",
         basis="unspecified",
         ops=[subject.op],
@@ -71,6 +81,9 @@ def draft_entry(family: Family[Any], name: str, failure: Failure, modes: list[st
         error=re.sub(r"([.^$*+?|])", r"\\\1", judgement.signature) or ("." if judgement.verdict == "error" else ""),
         symptoms=sorted(judgement.symptoms),
         trigger=family.trigger(subject.case) if traits and judgement.verdict in ("wrong", "hang", "crash") else [],
+        config=cure,
+        where=where,
+        spills=subject.source.long,
         family=family.name,
         witness=subject.case,
     )

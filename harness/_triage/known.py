@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from harness._config import split_option
 from harness._errors import ConformError
 from harness._families.registry import FAMILIES
 from harness._families.subject import Patch
@@ -29,20 +30,7 @@ from harness._patterns import all_hold
 from harness._program.nodes import Value
 from harness._settings import Plan
 from harness._triage.predictions import PREDICTIONS
-from harness._userfile import read_toml
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from error
-    return text
-
-
-def _range(text: str) -> str:
-    SpecifierSet(text)
-    return text
+from harness._userfile import dotted_keys, pattern, read_toml, release_range
 
 
 def _mode(name: str) -> str:
@@ -75,29 +63,17 @@ def _prediction(name: str) -> str:
     return name
 
 
-def _dotted(table: object) -> object:
-    """TOML reads a key with dots as nested tables, unless it is quoted. Both mean the same here."""
-    if not isinstance(table, dict):
-        return table
-    flat: dict[str, object] = {}
-    for key, value in table.items():
-        inner = _dotted(value)
-        flat |= {f"{key}.{name}": item for name, item in inner.items()} if isinstance(inner, dict) else {key: value}
-    return flat
-
-
 def _config_option(name: str) -> str:
-    if not re.fullmatch(r"torch(\.\w+)*\.config(\.\w+)+", name):
-        raise ValueError("name the option in full, like torch._functorch.config.cse")
+    split_option(name)
     return name
 
 
 _Link = Annotated[str, AfterValidator(_link)]
 _Release = Annotated[str, AfterValidator(_release)]
 _Config = Annotated[
-    dict[Annotated[str, AfterValidator(_config_option)], bool | int | float | str], BeforeValidator(_dotted)
+    dict[Annotated[str, AfterValidator(_config_option)], bool | int | float | str], BeforeValidator(dotted_keys)
 ]
-_Predictions = Annotated[dict[str, Annotated[str, AfterValidator(_prediction)]], BeforeValidator(_dotted)]
+_Predictions = Annotated[dict[str, Annotated[str, AfterValidator(_prediction)]], BeforeValidator(dotted_keys)]
 
 
 class Entry(BaseModel):
@@ -114,19 +90,20 @@ class Entry(BaseModel):
     backends: list[str] = []
     devices: list[Literal["cpu", "cuda", "xla", "tpu"]] = []
     unconfirmed: bool = False
-    torch: Annotated[str, AfterValidator(_range)] = ""
+    torch: Annotated[str, AfterValidator(release_range)] = ""
     seen_on: list[_Release] = []
     absent_on: list[_Release] = []
     modes: list[Annotated[str, AfterValidator(_mode)]] = Field(min_length=1)
     verdicts: list[Literal["wrong", "error", "accepted", "hang", "crash", "graph-break"]] = Field(min_length=1)
     traits: list[str] = []
-    error: Annotated[str, AfterValidator(_pattern)] = ""
+    error: Annotated[str, AfterValidator(pattern)] = ""
     symptoms: list[Literal["result", "input", "storage", "gradient", "metadata", "return"]] = []
     spills: bool = False
     config: _Config = {}
     change: dict[str, Value] = {}
     trigger: list[str] = []
     predicts: _Predictions = {}
+    where: list[str] = []
     hit_rate: float = Field(default=1.0, gt=0, le=1)
     link: _Link = ""
     related: list[_Link] = []
@@ -197,6 +174,9 @@ class Entry(BaseModel):
         if self.unconfirmed or not self.covers_release(torch):
             return False
         return max(earlier, key=Version) in self.seen_on if earlier else not self.absent_on
+
+    def covers_family(self, name: str) -> bool:
+        return self.family in (name, *(FAMILIES[name].built_from if name in FAMILIES else ()))
 
     def covers_backend(self, backend: str) -> bool:
         return not self.backends or backend in self.backends

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.compare import Mismatch
-from harness._modes import EAGER
+from harness._modes import EAGER, uses_inductor
 from harness._patterns import holds
 from harness._triage.cures import Cures
 from harness._triage.failure import Failure
@@ -18,6 +18,7 @@ from harness._trials.executor import Executor
 
 # Drafts can be chained in any order, and only save a shrink. Past this many cures, the shrink is cheaper.
 _MOST_CURES = 20
+_FEW_CALLS = 3  # a graph of so many compiles in about a second
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Matcher:
 
     def explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
         self._cures.forget()
-        return self._explain(failure, [entry for entry in entries if entry.family == failure.subject.family])
+        return self._explain(failure, [entry for entry in entries if entry.covers_family(failure.subject.family)])
 
     def explain_consequence(self, minimal: Failure, entries: Sequence[Entry]) -> Entry | None:
         """A result of the wrong shape makes whatever uses it raise, in words that no entry can foresee.
@@ -80,7 +81,8 @@ class Matcher:
                 undecided += [entry] if known is None else []
             elif cured.judgement.is_right:
                 if _excuse(allies, failure) and False not in [self._predicts(ally, failure) for ally in allies]:
-                    return self._beneath_steps(entry, failure, entries) or Account(failure, (entry,))
+                    hidden = self._beneath_steps(entry, failure, entries) or self._cut_down(entry, failure, entries)
+                    return hidden or Account(failure, (entry,))
             elif _differs(cured, failure):
                 leftovers.append((allies, entry, cured))
         rests = []
@@ -100,11 +102,31 @@ class Matcher:
             return None
         family = self._families[failure.subject.family]
         for subject in family.others(failure.subject, family.without_steps(failure.subject.case)):
-            if (judgement := self._executor.trial(subject, EAGER)).verdict == "wrong":
-                account = self._explain(Failure(subject, EAGER, judgement), entries)
-                if any(map(self._is_draft, account.entries)) or not (account.entries or account.undecided):
-                    return account
+            judgement = self._executor.trial(subject, EAGER)
+            if judgement.verdict == "wrong" and (new := self._if_new(Failure(subject, EAGER, judgement), entries)):
+                return new
         return None
+
+    def _cut_down(self, entry: Entry, failure: Failure, entries: Sequence[Entry]) -> Account | None:
+        """A long program may have an entry's traits by chance, and lose another fault's trigger to its cure. So it is
+        tried with only the call behind the first wrong value, or a few like it. None if nothing new shows there."""
+        whole, wrong = failure.subject, failure.judgement.mismatches
+        if not (whole.source.long and wrong) or self._is_draft(entry) or whole.case == entry.witness:
+            return None
+        family = self._families[whole.family]
+        for subject in family.others(
+            whole, family.around(whole.case, wrong[0].makers, failure.judgement.outcome.fired)
+        ):
+            if len(subject.traits) > _FEW_CALLS:
+                break
+            if (judgement := self._executor.trial(subject, failure.mode, rigour="once")).verdict == "wrong":
+                return self._if_new(Failure(subject, failure.mode, judgement), entries)
+        return None
+
+    def _if_new(self, failure: Failure, entries: Sequence[Entry]) -> Account | None:
+        account = self._explain(failure, entries)
+        new = any(map(self._is_draft, account.entries)) or not (account.entries or account.undecided)
+        return account if new else None
 
     def _without_cure(self, entry: Entry, failure: Failure) -> bool | None:
         if self._is_draft(entry):
@@ -123,6 +145,8 @@ class Matcher:
 
     def _is_minimal_case(self, entry: Entry, subject: Subject) -> bool:
         family, named = self._families[subject.family], [each for each in entry.traits if not each.startswith("!")]
+        if entry.family != subject.family:
+            return False
         surplus = set(family.essence(subject.case)) - set(family.essence(entry.witness))
         same_length = len(subject.traits) == len(entry.witness.calls)
         return same_length and all(any(holds(pattern, {trait}) for pattern in named) for trait in surplus)
@@ -133,9 +157,17 @@ def describes(entry: Entry, failure: Failure) -> bool:
     return (
         judgement.verdict in entry.verdicts
         and _covers(entry, failure)
+        and _could_have_acted(entry, failure)
         and (judgement.verdict in ("wrong", "hang", "accepted") or bool(re.search(entry.error, judgement.detail)))
         and (not (entry.symptoms and judgement.symptoms) or not judgement.symptoms.isdisjoint(entry.symptoms))
     )
+
+
+def _could_have_acted(entry: Entry, failure: Failure) -> bool:
+    """A wrong value is not the fault of passes that changed nothing. Only a run under Inductor says which did."""
+    judgement = failure.judgement
+    watched = failure.subject.source.long and judgement.verdict == "wrong" and uses_inductor(failure.mode)
+    return not watched or judgement.outcome.fired.keys() >= set(entry.where)
 
 
 def _covers(entry: Entry, failure: Failure) -> bool:
@@ -145,7 +177,9 @@ def _covers(entry: Entry, failure: Failure) -> bool:
 
 def _may_follow(entry: Entry, failure: Failure) -> bool:
     """A fault can break what surrounds its call in ways that no entry foresees: a later step raises, or an eager
-    peer is left waiting. Nothing silent is excused this way."""
+    peer is left waiting. Nothing silent is excused this way, and nothing by switching off a pass."""
+    if failure.subject.source.long and entry.family == failure.subject.family:
+        return False
     return failure.judgement.verdict in ("error", "hang", "crash") and bool(entry.patch) and _covers(entry, failure)
 
 

@@ -39,9 +39,10 @@ class Minimizer:
 
     def minimize(self, seen: Failure) -> Minimized:
         self._executor.pool.refresh()
-        hit_rate = self._hit_rate(seen)
+        hit_rate = 1.0 if (hurried := self._comes_again(seen)) else self._hit_rate(seen)
         tries = min(_MOST_TRIES, tries_for(hit_rate))
-        failure, reduced, general = self._cheapest(seen, tries), None, None
+        # A long program is tried in cheaper modes once it is short.
+        failure, reduced, general = seen if seen.subject.source.long else self._cheapest(seen, tries), None, None
         if self._family.searched and hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
@@ -52,6 +53,9 @@ class Minimizer:
             if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
                 return Minimized(seen, None, hit_rate, tries)
             failure = replace(failure, judgement=confirmed)
+        if hurried and reduced and failure.judgement.verdict == "wrong":
+            hit_rate = self._hit_rate(failure)
+            tries = min(_MOST_TRIES, tries_for(hit_rate))
         return Minimized(failure, reduced, hit_rate, tries, any_operation=general is not None)
 
     def _try(self, subject: Subject, like: Failure, tries: int) -> Failure:
@@ -80,6 +84,15 @@ class Minimizer:
         alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
         return found if alike and not self._is_known(found) else None
 
+    def _comes_again(self, failure: Failure) -> bool:
+        """A long program's rate is measured once it is short, if it fails in the same words on fresh workers."""
+        if not failure.subject.source.long or failure.judgement.verdict == "hang":
+            return False
+        again = self._executor.trial(failure.subject, failure.mode, rigour="once")
+        return failure.judgement.resembles(again) and (
+            again.verdict != "wrong" or again.message == failure.judgement.message
+        )
+
     def _hit_rate(self, failure: Failure) -> float:
         """Counts the failure itself, so a wrong value seen once stays a finding."""
         if failure.judgement.verdict == "hang":
@@ -104,18 +117,48 @@ class Minimizer:
         return failure
 
     def _shrink(self, failure: Failure, tries: int) -> tuple[Failure, Failure]:
-        """The failure with only removals made, and then in its canonical form."""
+        """The failure with only removals made, and then in its canonical form.
+
+        Slipping into a known fault would lose this one. Ruling that out at each step takes more compiles than the
+        step, so a long program goes without, unless it does end in one.
+        """
+        if failure.subject.source.long:
+            shrunk = self._descend(failure, tries, lambda _: False)
+            if shrunk[1] is failure or not self._is_known(shrunk[1]):
+                return shrunk
+        return self._descend(failure, tries, self._is_known)
+
+    def _descend(self, failure: Failure, tries: int, is_known: Callable[[Failure], bool]) -> tuple[Failure, Failure]:
         tried: dict[str, Failure | None] = {failure.subject.id: failure}
+        harmless: list[frozenset[object]] = []
 
         def still_fails(subject: Subject) -> bool:
+            ingredients = self._family.ingredients(subject.case)
+            if ingredients is not None and any(ingredients <= each for each in harmless):
+                return False
             if subject.id not in tried and not self._clock.out_of_time():
                 found = self._try(subject, failure, tries)
-                # Slipping into a known fault would lose this one.
-                alike = failure.judgement.resembles(found.judgement) and not self._is_known(found)
+                harmless.extend([ingredients] if ingredients and found.judgement.verdict == "pass" else [])
+                alike = _alike(failure, found) and not is_known(found)
                 tried[subject.id] = found if alike else None
             return bool(tried.get(subject.id))
 
-        smaller = shrink.reduce(self._family, failure.subject, still_fails)
-        reduced, canonical = tried[smaller.id], tried[shrink.canonicalize(self._family, smaller, still_fails).id]
+        judgement, start = failure.judgement, failure.subject
+        suspects = judgement.mismatches[0].makers if judgement.mismatches else ()
+        # A pass that raised has not fired.
+        fired = judgement.outcome.fired if judgement.verdict == "wrong" else dict(start.source.passes)
+        shortcuts = self._family.others(start, self._family.around(start.case, suspects, fired))
+        smaller = shrink.reduce(self._family, next(filter(still_fails, shortcuts), start), still_fails)
+        plain = shrink.canonicalize(self._family, smaller, still_fails)
+        plain = next(filter(still_fails, self._family.others(plain, self._family.at_full_cost(plain.case))), plain)
+        reduced, canonical = tried[smaller.id], tried[plain.id]
         assert reduced and canonical
         return reduced, canonical
+
+
+def _alike(failure: Failure, other: Failure) -> bool:
+    """Ranks that fall out of step hang or crash as the sizes of their collectives happen to meet."""
+    verdicts = {failure.judgement.verdict, other.judgement.verdict}
+    return failure.judgement.resembles(other.judgement) or (
+        failure.subject.source.long and verdicts == {"hang", "crash"}
+    )

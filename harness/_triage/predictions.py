@@ -10,6 +10,7 @@ import torch
 from harness._families.base import Family
 from harness._families.subject import Subject
 from harness._judge.compare import compare, unpack
+from harness._judge.order import out_of_step
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._program import semantics
@@ -85,13 +86,16 @@ _READINGS: dict[str, _Reading] = {
     "other_strides": _other_strides,
 }
 _READ_MODELS = {"rank_order": (semantics.RankOrder(), _reshaped)}
-PREDICTIONS = (*_MODELS, *_READINGS, *_READ_MODELS)
+_OUT_OF_STEP = "out_of_step"
+PREDICTIONS = (*_MODELS, *_READINGS, *_READ_MODELS, _OUT_OF_STEP)
 
 
 def comes_true(name: str, subject: Subject, mode: str, judgement: Judgement, family: Family[Any]) -> bool | None:
     """None where it cannot tell: a compiler lays out the tensors of other steps as it likes."""
     if judgement.verdict != "wrong" or len(subject.traits) > 1:
         return None
+    if name == _OUT_OF_STEP:  # like calls can swap unrecorded, but a lone one cannot
+        return bool(out_of_step(judgement.outcome.issued)) if judgement.outcome.issued else None
     bare = "steps" not in family.surroundings(subject.case)
     if name in _MODELS:
         return _modelled(_MODELS[name], subject, judgement, family) if mode == EAGER or bare else None

@@ -30,15 +30,19 @@ _TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
 _IMPORTS = {
     r"\bfuncol\.|c10d_functional": "import torch.distributed._functional_collectives as funcol",
     r"(?<![.\w])nn\.": "import torch.distributed.nn.functional as nn",
+    r"(?<![.\w])checkpoint\(": "from torch.utils.checkpoint import checkpoint",
+    r"\bdist\.functional_collectives\.": "import torch.distributed.functional_collectives",
     r"\bDeviceMesh\b": "from torch.distributed.device_mesh import DeviceMesh",
 }
 _STANDARD = (
     "base64",
     "collections",
+    "contextlib",
     "enum",
     "faulthandler",
     "functools",
     "os",
+    "pickle",
     "re",
     "socket",
     "sys",
@@ -47,6 +51,13 @@ _STANDARD = (
     "time",
     "types",
     "zlib",
+)
+_HELPER_FILES = (
+    "_program/prelude.py",
+    "_backends/replicas.py",
+    "_worker/user_values.py",
+    "_worker/flight.py",
+    "_judge/order.py",
 )
 _SPELLED_OUT = 64  # elements; longer tensors are compressed
 
@@ -61,8 +72,13 @@ def repro_script(
     arguments: Mapping[str, object] | None,
     tries: int,
     patches: Mapping[str, str],
+    config: str = "",
+    ordered: bool = False,
 ) -> str:
-    """`arguments` are torch.compile's. `patches` are files to run first, by name: the preload, fixes and config."""
+    """`arguments` are torch.compile's. `patches` are files to run first, by name: the preload and the fixes.
+
+    `config` is code that sets torch's options. With `ordered` it also compares the ranks' orders of collectives.
+    """
     everything = [e for rank in expected.values for seen in rank for e in seen.values() if e]
     main = _TEMPLATES.get_template("repro.py.jinja").render(
         source=source,
@@ -77,6 +93,8 @@ def repro_script(
         tries=tries * runs_needed(mode),
         refusal="|".join(f"(?:{each.pattern})" for each in expected.refusals).replace("(?:(?i)", "(?i:"),
         patches=patches,
+        config=config,
+        ordered=ordered,
         accident=ACCIDENT if expected.from_oracle else "",
     )
     text = source.text
@@ -106,10 +124,12 @@ def _imports(source: str) -> str:
 def _functions() -> dict[str, str]:
     """The workers' helpers by name, without annotations that would need imports."""
     sources: dict[str, str] = {}
-    for file in ("_program/prelude.py", "_backends/replicas.py", "_worker/user_values.py"):
+    for file in _HELPER_FILES:
         for node in ast.parse((_PACKAGE / file).read_text()).body:
             if isinstance(node, ast.FunctionDef):
-                if node.name != "opaque":  # whose annotations are its schema
+                if not any(
+                    "custom_op" in ast.unparse(each) for each in node.decorator_list
+                ):  # its annotations are its schema
                     for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
                         function.returns = None
                         for argument in (*function.args.args, *filter(None, [function.args.vararg])):

@@ -1,6 +1,7 @@
 """Decides which finding a failure belongs to."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from harness._modes import EAGER, uses_inductor
 from harness._settings import Plan
 from harness._store.records import Finding
 from harness._triage import identity
+from harness._triage.blame import Culprit, blame
 from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
 from harness._triage.failure import Diagnosis, Failure
@@ -17,6 +19,8 @@ from harness._triage.matching import Account, Matcher
 from harness._triage.minimizer import OUT_OF_STEP, Minimized, Minimizer
 from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
+
+_MOST_FOR_A_PASS = 3  # findings
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Triager:
         self._plan, self._executor, self._families, self._known, self._clock = plan, executor, families, known, clock
         self.dossiers = Dossiers(plan, executor, families)
         self._reported: set[str] = set()
+        self._blamed: Counter[str] = Counter()
         self._cheap_modes = [mode for mode in executor.backend.ladder if mode in (EAGER, "aot_eager", "openxla")]
         self._matcher = Matcher(executor, families, known.stands, known.is_draft)
 
@@ -67,22 +72,25 @@ class Triager:
         if minimal and (cause := self._matcher.explain_consequence(failure, [*known, *self._known.drafts])):
             self._learn(cause.id, found, [failure.mode])
             return self._credit([cause], failure)
-        name = identity.finding_id(family, subject, failure.mode, failure.judgement.verdict)
+        culprits = blame(self._executor, failure, found.tries) if not self._clock.out_of_time() else []
+        name = identity.finding_id(family, subject, failure.mode, failure.judgement.verdict, culprits)
         if any(entry.id == name for entry in known):
             name += "-unexplained"  # it has a known fault's minimal case, but not its symptoms
         by_mode = {failure.mode: failure.judgement}
         for mode in self._other_modes(failure) if name not in self._reported else ():
             by_mode[mode] = self._executor.repeat(subject, mode, found.tries, rigour=failure.rigour)
         modes = [mode for mode, judgement in by_mode.items() if failure.judgement.resembles(judgement)]
-        entry = self._learn(name, found, modes) if family.searched else None
+        entry = self._learn(name, found, modes, culprits) if family.searched else None
         if name in self._reported:
             return Attribution(name)
         self._reported.add(name)
         self._clock.findings += 1
-        diagnosis = Diagnosis(name, failure, by_mode, found.hit_rate, minimal, entry)
-        finding = self.dossiers.new(
-            diagnosis, blame=not self._clock.out_of_time(), thorough=not self._clock.short_of_time()
+        diagnosis = Diagnosis(
+            name, failure, by_mode, found.hit_rate, minimal, entry, [each.switch for each in culprits]
         )
+        thorough = not self._clock.short_of_time()
+        layered = not self._clock.out_of_time() and (thorough or not culprits)  # a pass says more than a layer
+        finding = self.dossiers.new(diagnosis, blame=layered, thorough=thorough)
         tried = [Failure(subject, *each) for each in by_mode.items() if family.searched and not subject.patch]
         leads = [f for f in tried if f.mode in self._cheap_modes and f.mode not in modes and f.judgement.is_fault]
         return Attribution(name, finding, [each for each in tried if each.mode in finding.modes], leads)
@@ -91,18 +99,32 @@ class Triager:
         modes = [mode for mode in self._plan.modes if mode != failure.mode]
         if (failure.mode, failure.judgement.verdict) == (EAGER, "wrong") and self._clock.short_of_time():
             return [mode for mode in modes if not uses_inductor(mode)]  # each would take a C++ compile
-        # A fault from before Inductor owes nothing to its settings.
-        return [mode for mode in modes if not (mode.startswith("inductor_") and failure.mode in self._cheap_modes)]
+        # A fault from before Inductor owes nothing to its settings, and a long program has settings of its own.
+        own_settings = failure.mode in self._cheap_modes or failure.subject.source.long
+        return [mode for mode in modes if not (mode.startswith("inductor_") and own_settings)]
 
-    def _learn(self, name: str, found: Minimized, modes: list[str]) -> Entry:
+    def _learn(self, name: str, found: Minimized, modes: list[str], culprits: Sequence[Culprit] = ()) -> Entry:
         family, as_drawn = self._families[found.failure.subject.family], found.reduced or found.failure
-        entry = identity.draft_entry(family, name, found.failure, modes, self._plan)
-        drawn = identity.draft_entry(family, name, as_drawn, [as_drawn.mode], self._plan)
+        entry = identity.draft_entry(family, name, found.failure, modes, self._plan, culprits)
+        drawn = identity.draft_entry(family, name, as_drawn, [as_drawn.mode], self._plan, culprits)
         self._known.drafts += [_with_wider_modes(entry), _with_wider_modes(drawn)]
+        if found.failure.subject.source.long:
+            self._known.drafts += self._for_long_programs(entry)
         if found.any_operation:
             verdicts = entry.verdicts if "error" in entry.verdicts else list(OUT_OF_STEP)
             self._known.drafts.append(_with_wider_modes(entry).model_copy(update={"ops": ["*"], "verdicts": verdicts}))
         return entry
+
+    def _for_long_programs(self, entry: Entry) -> list[Entry]:
+        """One fault has many minimal graphs, and each takes a minute to reach. So an error goes by its words and its
+        cure, and so do a pass's further faults after its first few."""
+        self._blamed.update(entry.where[:1])
+        if "error" in entry.verdicts:
+            return [entry.model_copy(update={"traits": []})]
+        if not entry.where or self._blamed[entry.where[0]] < _MOST_FOR_A_PASS:
+            return []
+        traits = [trait for trait in entry.traits if trait == f"pass={entry.where[0]}"]
+        return [entry.model_copy(update={"traits": traits, "verdicts": list(OUT_OF_STEP), "symptoms": []})]
 
 
 def _with_wider_modes(entry: Entry) -> Entry:

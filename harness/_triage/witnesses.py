@@ -39,6 +39,13 @@ class KnownFaults:
         whole_world = self._plan.device == "tpu" and case.world_size not in sizes
         return self._families[entry.family].subject(replace(case, world_size=sizes[0]) if whole_world else case)
 
+    def can_try(self, entry: Entry) -> bool:
+        """A pass that does not run on this torch fails in its own way, and the entry may be about just that."""
+        witness, existing = self.witness(entry), self._executor.options.existing
+        lacks_pass = any(name not in existing for name, _ in witness.source.passes)
+        seen_here = entry.was_seen_on(self._plan.environment["torch"])
+        return not self._executor.cannot_run(witness) and (seen_here or not lacks_pass)
+
     def trial(self, entry: Entry, mode: str) -> tuple[Failure, float]:
         """How the witness fares in a mode, and the seconds that it took."""
         if (entry.id, mode) not in self._trials:
@@ -61,7 +68,7 @@ class KnownFaults:
 
     def _shows(self, entry: Entry) -> bool:
         torch = self._plan.environment["torch"]
-        if self._executor.cannot_run(self.witness(entry)):
+        if not self.can_try(entry):
             return entry.was_seen_on(torch) or not (entry.seen_on or entry.absent_on)
         # Inductor only if the run uses it: there may be no C++ compiler here.
         others = [mode for mode in self._executor.backend.modes if not uses_inductor(mode)]

@@ -4,13 +4,14 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from harness._backends.base import Backend
+from harness._errors import ConformError
 from harness._families.subject import Subject
 from harness._judge.errors import first_error, full_text, headline
 from harness._judge.verdict import Judgement, judge, judge_error
-from harness._modes import EAGER, compile_arguments, runs_needed
+from harness._modes import EAGER, compile_arguments, runs_needed, uses_inductor
 from harness._patterns import all_hold
 from harness._program.forms import Expectation, Source
 from harness._program.nodes import Refusal
@@ -18,6 +19,7 @@ from harness._run.pool import Pool
 from harness._run.torchrun import Lost
 from harness._settings import Plan
 from harness._trials.lapses import Lapses
+from harness._trials.options import TorchOptions
 from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE, Patch, Request
 
@@ -28,7 +30,10 @@ Rigour = Literal["sure", "once", "hasty"]
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
 _HASTY_PATIENCE = 0.8
 _ATTEMPTS = 5
+_NOTHING = "program = None\ndef each_round(rank, device): return []"
 _BUILD_FAILED = re.compile(r"CppCompileError|\.so: (file too short|invalid ELF|undefined symbol|cannot )")
+# Ranks that are seen to have issued different collectives need no second try.
+_MISMATCHED = re.compile(r"op\.preamble\.length|collective \d+ is (?!missing).*'s is (?!missing)")
 _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
 
 
@@ -38,6 +43,11 @@ class Executor:
         self._timeout, self._torch = plan.timeout, plan.environment["torch"]
         self.lapses = Lapses(plan.timeout)
         self.notices: list[str] = []
+        self.options = TorchOptions(plan)
+
+    def check_config(self, world_size: int) -> None:
+        if problem := self.options.asked and self._lacks(Source(_NOTHING, world_size), self.options.asked):
+            raise ConformError(f"--config: {problem}; correct it")
 
     def expected(self, subject: Subject) -> Expectation:
         """With the refusals that this backend is allowed."""
@@ -56,11 +66,20 @@ class Executor:
         return next(filter(None, map(self.backend.cannot_run, subject.traits)), "")
 
     def has_function(self, name: str, world_size: int) -> bool:
-        nothing = "program = None\ndef each_round(rank, device): return []"
+        return not self._lacks(Source(_NOTHING, world_size, requires=(name,)), {})
+
+    def has_pass(self, name: str, variant: str, world_size: int) -> bool:
+        return name in self.options.existing and not self._lacks(
+            Source(_NOTHING, world_size), self.options.passes[name].settings(variant)
+        )
+
+    def _lacks(self, source: Source, config: dict[str, Any]) -> str:
+        request = self._request(source, EAGER)
+        request["patch"]["config"] = config
         with contextlib.suppress(Lost):
-            replies = self.run_once(Source(nothing, world_size, requires=(name,)), self._timeout).replies
-            return not any(reply["status"] == "missing" for reply in replies.values())
-        return True  # its cases will tell
+            replies = self.pool.run(request, source.world_size, self._timeout).replies.values()
+            return next((reply["error"]["message"] for reply in replies if reply["status"] == "missing"), "")
+        return ""  # its cases will tell
 
     def run_once(self, source: Source, patience: float) -> Outcome:
         """In eager, unjudged and whatever the backend's table says. Raises Lost."""
@@ -117,13 +136,15 @@ class Executor:
             reuse=reuse,
             patch=Patch(fixes=[], config={}),
             awaited=[],
+            watches=self.options.watches if uses_inductor(mode) else {},
+            long=source.long,
         )
 
     def _settled(self, subject: Subject, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
         """A hang, a death or a lost peer is the case's own only if it happens again on fresh workers."""
         source, expected = subject.source, self.expected(subject)
         request = self._request(source, mode, whole, reuse)
-        request["patch"] = Patch(fixes=list(subject.patch.fixes), config=dict(subject.patch.config))
+        request["patch"] = Patch(fixes=list(subject.patch.fixes), config=self.options.config(subject, mode))
         request["awaited"] = list(expected.rejecting)
         needs_graph = mode != EAGER and (whole or (source.breaks_graph and source.traceable))
         doubts: list[Judgement] = []
@@ -159,7 +180,7 @@ class Executor:
                 for doubt in doubts:
                     self.lapses.add(subject, mode, doubt)
                 return replace(judgement, hangs=sum(doubt.verdict == "hang" for doubt in doubts))
-            if _confirmed(judgement, doubts, rigour):
+            if _confirmed(judgement, doubts, rigour) or (source.long and _MISMATCHED.search(judgement.message)):
                 return judgement
             doubts.append(judgement)
             self.pool.refresh()

@@ -7,6 +7,7 @@ _COMPILER = (
     "torch._dynamo.convert_frame.",
     "torch._inductor.compile_fx.",
     "torch._inductor.codecache.",
+    "harness._worker.kernels._link",
     "triton.compiler.",
     "triton.runtime.build.",
 )

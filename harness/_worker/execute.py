@@ -1,5 +1,6 @@
 """Runs one program's text on one rank and records what happened. It judges nothing."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -8,6 +9,7 @@ import os
 import resource
 import sys
 import threading
+import time
 import traceback
 import types
 from collections.abc import Iterable
@@ -19,10 +21,13 @@ import torch.distributed as dist
 
 from harness._backends.base import Backend
 from harness._program import prelude
-from harness._worker import user_values, wire
+from harness._worker import flight, heap, user_values, wire
+from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
+from harness._worker.watching import Watcher
 
 _counter = threading.local()
+_watcher, _batches = Watcher(), KernelBatches()  # one each, as there is one compiler in the process
 _MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
 # Frames that every call passes through, and so say nothing about where it failed.
 _PLUMBING = ("_ops.py", "c10d_logger.py", "typing_extensions.py", "eval_frame.py", "external_utils.py")
@@ -83,12 +88,30 @@ class Runner:
         self._rank = dist.get_rank()
         self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
         self._compiles = 0  # of the loaded program
+        self._started = 0
+
+    def issued(self) -> list[Any] | None:
+        """The collectives of the current request. None where the backend keeps no record."""
+        with contextlib.suppress(Exception):
+            return flight.issued(self._device, self._started) if self._backend.records_order else None
+        return None
 
     def run(self, request: wire.Request) -> wire.Reply:
         reply = wire.Reply(
-            status="setup", rounds=[], graphs=[], replays=0, compiles=0, error=None, unfinished_work=False, megabytes=0
+            status="setup",
+            rounds=[],
+            graphs=[],
+            replays=0,
+            compiles=0,
+            fired={},
+            issued=None,
+            error=None,
+            unfinished_work=False,
+            megabytes=0,
         )
+        self._started = time.time_ns()
         _counter.compiles = _counter.replays = 0
+        heap.poison_new_memory(request["long"])
         pending = _pending_collectives()
         try:
             self._backend.once(lambda: self._patching.switch(request["patch"]))
@@ -116,6 +139,8 @@ class Runner:
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
         reply["compiles"], reply["replays"] = _counter.compiles, _counter.replays
         self._compiles += _counter.compiles
+        reply["fired"] = _watcher.fired if request["watches"] and reply["status"] != "missing" else {}
+        reply["issued"] = self.issued() if request["long"] or request["path"] else None
         reply["unfinished_work"] = _pending_collectives() > pending
         reply["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         return reply
@@ -131,6 +156,8 @@ class Runner:
                 self._loaded = request, scope, program
                 return scope, program
         self._compiles = 0
+        _watcher.watch(request["watches"])
+        _batches.switch(request["long"] and bool(request["watches"]))
         if request["compile"]:
             self._backend.once(torch.compiler.reset)  # Dynamo gives up on a function after a few recompiles
         name, path = f"conform_case_{self._rank}", request["path"]

@@ -1,6 +1,7 @@
-"""Reads torch's flight recorder: the collectives that this rank has issued, and how far each got."""
+"""Reads torch's flight recorder: the collectives that this rank has issued. A repro script carries a copy."""
 
 import pickle
+from math import prod
 from typing import Any
 
 import torch
@@ -20,3 +21,16 @@ def recorded(device: Any) -> list[dict[str, Any]]:
         dump = c10d._dump_fr_trace(includeStackTraces=False)  # type: ignore[attr-defined]
     entries: list[dict[str, Any]] = pickle.loads(dump).get("entries", [])
     return entries
+
+
+def issued(device: Any, since: int) -> list[tuple[str, list[int], str]]:
+    """Each collective's group, that group's ranks, and what its ranks must agree on. Sends have no common order."""
+    groups = {group.group_name: sorted(ranks) for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()}
+    sequence = []
+    for entry in recorded(device):
+        group, kind = entry["process_group"][0], entry["profiling_name"].partition(":")[2].strip("_")
+        if entry["time_created_ns"] >= since and not any(word in kind for word in ("send", "recv")):
+            if kind.startswith(("all_gather", "all_reduce", "allreduce", "reduce_scatter", "broadcast")):
+                kind += f" of {sum(map(prod, entry['input_sizes']))} {'/'.join(sorted(set(entry['input_dtypes'])))}"
+            sequence += [(group, groups.get(group, []), kind)] * (kind != "coalesced")
+    return sequence

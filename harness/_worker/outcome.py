@@ -13,6 +13,7 @@ class Outcome:
     deaths: dict[int, int | None] = field(default_factory=dict)  # exit code, negative for a signal
     stuck: list[int] = field(default_factory=list)
     logs: dict[int, str] = field(default_factory=dict)
+    issued: dict[int, list[Any]] = field(default_factory=dict)  # by the ranks that have said
     waited: float = 0.0
     suspended: bool = False  # a worker was found stopped by a signal
     spoiled: bool = False  # it cost the workers their lives
@@ -25,6 +26,12 @@ class Outcome:
     @property
     def compiled_anew(self) -> bool:
         return any(reply["compiles"] for reply in self.replies.values())
+
+    @property
+    def fired(self) -> dict[str, Any]:
+        """By pass, the graph that it changed on the lowest rank."""
+        ranks = sorted(self.replies, reverse=True)
+        return {name: rewrite for rank in ranks for name, rewrite in self.replies[rank]["fired"].items()}
 
     @property
     def uncompiled(self) -> bool:

@@ -1,9 +1,11 @@
-"""Changes torch in a live worker: all the fixes for good, or a known fault's cure for one request."""
+"""Changes torch in a live worker: all the fixes for good, or a cure and settings for one request."""
 
 from contextlib import ExitStack
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
+from harness._config import is_function, split_option
 from harness._worker import wire
 
 
@@ -27,8 +29,18 @@ class Patching:
             if patch["fixes"]:
                 self._undo.enter_context(import_module("harness.fixes").applied(*patch["fixes"]))
             for name, value in patch["config"].items():
-                package, _, key = name.partition(".config.")
-                self._undo.enter_context(import_module(f"{package}.config").patch(key, value))
+                self._undo.enter_context(_setting(name, value))
         except Exception as error:
             self._undo.close()
-            self.problem = f"this torch does not take the cure ({error})"
+            self.problem = f"this torch does not take the {'cure' if patch['fixes'] else 'setting'} ({error})"
+
+
+def _setting(name: str, value: Any) -> Any:
+    module, key = split_option(name)
+    config = import_module(module)
+    now = attrgetter(key)(config)
+    if (
+        isinstance(now, bool | int | float | list) and isinstance(value, str) and not name.endswith(".optimize_ddp")
+    ):  # any word would count as True
+        raise ValueError(f"{name} is {now!r} by default, and {value!r} is a string")
+    return config.patch(key, eval(value) if is_function(value) else value)

@@ -62,29 +62,29 @@ class _Rank:
         self._rank, self._world_size = rank, world_size
         self._sending = threading.Lock()
         self._busy = False
+        self._runner: Runner | None = None
         self._thread = threading.get_ident()
         self._agent_store: Any = None
         self._closing: threading.Thread | None = None
 
     def loop(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
-        runner = None
         while True:
             kind, body = wire.receive(self._driver)
             self._busy = True
             answer: Any
             if kind == "join":
-                runner = None  # lets go of the old groups
+                self._runner = None  # lets go of the old groups
                 first, self._device = self._device is None, self._join(body)
                 if first:
                     self._prepare()
-                runner = Runner(self._backend, self._device, self._patching)
+                self._runner = Runner(self._backend, self._device, self._patching)
                 answer = self._identity(self._device)
             elif kind == "check":
                 answer = self._backend.group_works(self._device, body)
             else:
-                assert runner is not None
-                answer = runner.run(body)
+                assert self._runner is not None
+                answer = self._runner.run(body)
             with self._sending:
                 self._busy = False
                 wire.send(self._driver, "answer", answer)
@@ -113,6 +113,7 @@ class _Rank:
         """Freeing a Gloo group is 20 ms of waiting for its threads, so a side thread drops the last reference."""
         groups = list(dist.distributed_c10d._world.pg_map) if self._backend.name == "gloo" else []
         prelude.subgroup.cache_clear()
+        prelude.own_part.cache_clear()
         prelude.mesh.cache_clear()
         dist.destroy_process_group()
         if self._closing:
@@ -155,6 +156,10 @@ class _Rank:
                 if stack and self._backend.has_flight_recorder:
                     newest = pprint.pformat(flight.recorded(self._device)[-6:], compact=True, width=120)
                     note += f"Flight recorder, newest last:\n{newest}"
+            issued = runner.issued() if stuck % 10 == 2 and (runner := self._runner) else None
+            runner = None
             with self._sending:
+                if self._busy and issued is not None:
+                    wire.send(self._driver, "issued", issued)
                 if self._busy and (compiling or note):
                     wire.send(self._driver, "compiling" if compiling else "stack", note)

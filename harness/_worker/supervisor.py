@@ -21,11 +21,10 @@ from typing import Any
 
 from harness._backends import make_backend
 from harness._cache import compile_caches
-from harness._worker import wire
+from harness._worker import heap, wire
 
 _LOG_BYTES = 16_000
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SIOCGIFADDR = 0x8915
 _LOOPBACK = 1  # its index; it is called lo on Linux and lo0 on macOS
 # A cached graph skips the passes under test, and torch's keys miss edits to them and the sizes of groups.
@@ -38,13 +37,6 @@ _NO_GRAPH_CACHES = {
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _keep_freed_memory() -> None:
-    """Dynamo fills a buffer of 32 MB for every compile. On fresh pages that is a fifth of a small graph's cost."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 96 << 20)
 
 
 def main(address: str) -> None:
@@ -67,7 +59,7 @@ def main(address: str) -> None:
     backend = make_backend(setup["device"], setup["backend"])
     backend.warm(setup["modes"])
     gc.freeze()  # else each worker's first collection copies every page
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     wire.send(driver, "ready")
 
     def work(order: dict[str, Any]) -> None:

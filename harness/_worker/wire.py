@@ -29,6 +29,21 @@ class Patch(TypedDict):
     config: dict[str, Any]
 
 
+class Watch(TypedDict):
+    """How to see a pass fire. docs/passes.md explains the keys."""
+
+    functions: list[str]
+    shows: str
+    against: dict[str, Any]
+
+
+class Rewrite(TypedDict):
+    """The graphs that a pass changed, as text."""
+
+    before: str
+    after: str
+
+
 class Request(TypedDict):
     text: str
     path: str  # of a user's own program, else empty
@@ -40,6 +55,8 @@ class Request(TypedDict):
     reuse: bool  # keep the last request's compiled function, if it is the same
     patch: Patch
     awaited: list[int]  # ranks that get their full time even after another has raised
+    watches: dict[str, Watch]  # by pass
+    long: bool  # a program of many collectives and kernels
 
 
 class Raised(TypedDict):
@@ -63,6 +80,8 @@ class Reply(TypedDict):
     graphs: list[int]  # how many compiled graphs ran in each round
     replays: int  # of CUDA graphs
     compiles: int
+    fired: dict[str, Rewrite]  # by pass, for the compiled function that ran
+    issued: list[Any] | None  # its collectives, if they were recorded
     error: Raised | None
     unfinished_work: bool  # this request left collectives that nothing waited for
     megabytes: int

@@ -15,6 +15,7 @@ _MODULES = (
     "_outputs",
     "_arguments",
     "_memory",
+    "_members",
     "_lowerings",
     "_autograd",
     "_registry",

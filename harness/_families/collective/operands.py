@@ -37,7 +37,7 @@ class Operands:
             name = steps.apply_step(builder, self._choices, options.BEFORE, name, members)
         return steps.apply_view(builder, name, view, members)
 
-    def fresh(self, shapes: Sequence[Shape]) -> str:
+    def fresh(self, shapes: Sequence[Shape], dtype: str = "") -> str:
         possible = layouts_for(shapes, expanded=True)
         layouts = [self._choices.take(options.LAYOUT.among(possible))] * len(self._setting.everyone)
         if len(self._members) > 1:
@@ -45,7 +45,7 @@ class Operands:
             if odd != "same":
                 layouts[self._setting.odd_rank] = odd
         fill, leaf = self._builder.drawn(self.reduction), self._setting.grad == "inputs"
-        return self._builder.tensor("x", self.for_world(shapes), layouts, fill, leaf=leaf)
+        return self._builder.tensor("x", self.for_world(shapes), layouts, fill, dtype=dtype, leaf=leaf)
 
     def blank(self, shapes: Sequence[Shape], dtype: str) -> str:
         """An output, filled with a sentinel."""

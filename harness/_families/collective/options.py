@@ -96,9 +96,11 @@ RESULT_VIEW = Option[View]("result_view", get_args(View), RARE)
 RESULT = Option[Use]("result", get_args(Use), RARE)
 GROUP_AS = Option[Spelling]("group_as", get_args(Spelling), RARE)
 INVALID = Option[str]("invalid", ("no", "dtype", "longer", "extra_dim"), RARE)
-GROUP_RANK, EXPLICIT_GROUP, ASYNC, CHECK_RETURN, WAIT, BEFORE_GRAPH = (
+WAIT = Option[str]("wait", ("no", "yes", "together"), RARE)
+SECOND_DTYPE = Option[str]("second_dtype", ("same", "wider"), RARE)
+GROUP_RANK, EXPLICIT_GROUP, ASYNC, CHECK_RETURN, BEFORE_GRAPH = (
     Option[Flag](name, get_args(Flag), RARE)
-    for name in ("group_rank", "explicit_group", "async", "check_return", "wait", "before_graph")
+    for name in ("group_rank", "explicit_group", "async", "check_return", "before_graph")
 )
 
 # They put code around a call, and leave the call itself as it is.

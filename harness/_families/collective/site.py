@@ -16,6 +16,7 @@ T = TypeVar("T", bound=Value)
 # One value for the whole group, or a list with one for each of its ranks.
 Shapes = Shape | list[Shape]
 Tensors = torch.Tensor | Results
+_UNLIKE_REFUSED = r"(same|identical|invalid tensor) type|different dtypes"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Site:
     def __init__(self, writer: Writer, exchange: Exchange, shape: Shape) -> None:
         self._writer, self._exchange = writer, exchange
         self._writes: list[tuple[str, Results]] = []
+        self._second_dtype = ""
         self.function, dtype, self._grad = writer.begin()
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.members, self.size, self.shape = exchange.ranks, len(exchange.ranks), shape
@@ -87,9 +89,16 @@ class Site:
         """An input tensor. An `isolated` one shares memory with nothing else in the program."""
         return self._operand(self._writer.input(self._each(self.shape if shape is None else shape), isolated))
 
-    def inputs(self, shapes: Sequence[Shapes], *, only: int | None = None) -> Operand:
-        """A list of input tensors. With `only`, every other rank has None."""
-        names = [self._operand(self._writer.fresh(self._each(shape))).name for shape in shapes]
+    def inputs(self, shapes: Sequence[Shapes], *, only: int | None = None, unlike: bool = False) -> Operand:
+        """A list of input tensors. With `only`, every other rank has None.
+
+        With `unlike`, those after the first may have another dtype, which the call may refuse.
+        """
+        self._second_dtype = self._writer.second_dtype() if unlike else ""
+        if self._second_dtype:
+            self.may_refuse("members of unlike dtypes", _UNLIKE_REFUSED)
+        dtypes = ["", *[self._second_dtype] * len(shapes)]
+        names = [self._operand(self._writer.fresh(self._each(s), d)).name for s, d in zip(shapes, dtypes, strict=False)]
         return self._operand(self._writer.listed("xs", names, only))
 
     def output(self, result: Tensors, *, checks: Sequence[str] = ()) -> Operand:
@@ -101,7 +110,8 @@ class Site:
         like = next(tensor for tensor in results if tensor is not None)
         shapes = [tuple((like if tensor is None else tensor).shape) for tensor in results]
         receivers = tuple(rank for rank, tensor in zip(self.members, results, strict=True) if tensor is not None)
-        name, flaw = self._writer.output(shapes, receivers, checks)
+        dtype = self._second_dtype * (str(like.dtype) == f"torch.{self._second_dtype}")
+        name, flaw = self._writer.output(shapes, receivers, checks, dtype)
         if flaw == "no":
             self._writes.append((name, results))
         return self._operand(name)

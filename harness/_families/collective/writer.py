@@ -13,8 +13,9 @@ from harness._program import reductions
 from harness._program.emit import by_rank
 from harness._program.graph import Variable
 from harness._program.nodes import Collective, Listed, Ranks, Reduction, Refusal, Shape, Value
+from harness._program.values import kind
 
-_LEGACY = "torch.ops.c10d_functional."
+LEGACY = "torch.ops.c10d_functional."
 
 
 class Writer:
@@ -23,7 +24,8 @@ class Writer:
     def __init__(self, builder: Builder, op: Operation, shape: Shape, choices: Choices) -> None:
         self._builder, self._setting, self._op, self._choices = builder, builder.setting, op, choices
         self._members = self._choose_members()
-        spellings = [n for n in op.also if self._setting.grad != "inputs" or not n.startswith(_LEGACY)]
+        self._in_default_group = self._members == self._setting.everyone
+        spellings = [n for n in op.also if self._setting.grad != "inputs" or not n.startswith(LEGACY)]
         self._function = choices.take(options.NAME.among([op.function, *spellings]))
         self._operands = Operands(builder, choices, self._members)
         self._pending: list[str] = []  # what the next statements write to
@@ -69,15 +71,24 @@ class Writer:
     def input(self, shapes: Sequence[Shape], isolated: bool) -> str:
         return self._operands.flowing(shapes, isolated=isolated)
 
-    def fresh(self, shapes: Sequence[Shape]) -> str:
-        return self._operands.fresh(shapes)
+    def second_dtype(self) -> str:
+        """Empty for the case's own. Any other is wider and of its kind, so the same reduce ops stay exact."""
+        wider = {"float": "float64", "int": "int64"}.get(kind(self._setting.torch_dtype), self._setting.dtype)
+        return (
+            wider
+            if self._choices.take(options.SECOND_DTYPE.where(wider=wider != self._setting.dtype)) == "wider"
+            else ""
+        )
+
+    def fresh(self, shapes: Sequence[Shape], dtype: str) -> str:
+        return self._operands.fresh(shapes, dtype)
 
     def listed(self, stem: str, names: Sequence[str], only: int | None) -> str:
         return self._operands.listed(stem, names, only)
 
-    def output(self, shapes: Sequence[Shape], receivers: Ranks, checks: Sequence[str]) -> tuple[str, str]:
+    def output(self, shapes: Sequence[Shape], receivers: Ranks, checks: Sequence[str], dtype: str) -> tuple[str, str]:
         """Its name, and its flaw. `receivers` are the ranks that the call gives a result."""
-        setting, dtype = self._setting, self._setting.dtype
+        setting, dtype = self._setting, dtype or self._setting.dtype
         simple = setting.calls == 1 and setting.grad == "none" and not self._builder.outside
         flaws = checks if simple and all(0 not in shape for shape in (*shapes, self.node.shape)) else ()
         flaw = self._choices.take(options.INVALID.among(["no", *flaws]))
@@ -101,11 +112,12 @@ class Writer:
         return name
 
     def group(self) -> str:
-        whole = self._members == self._setting.everyone
-        return "dist.group.WORLD" if whole else self._builder.constant("group", f"subgroup{self._members}")
+        if self._in_default_group:
+            return "dist.group.WORLD"
+        return self._builder.constant("group", f"subgroup{self._members}")
 
     def run(self, arguments: Sequence[str]) -> None:
-        if self._members != self._setting.everyone or self._choices.flag(options.EXPLICIT_GROUP):
+        if not self._in_default_group or self._choices.flag(options.EXPLICIT_GROUP):
             arguments = [*arguments, f"group={self.group()}"]
         call, started = (f"{self._function}({', '.join([*arguments, *more])})" for more in ([], ["async_op=True"]))
         if self._builder.outside:
@@ -126,7 +138,7 @@ class Writer:
 
     def call_for(self, count: int, arguments: Sequence[str], unpack: bool) -> tuple[str, ...]:
         """A call that returns `count` tensors. Gives their names."""
-        legacy, functional = self._function.startswith(_LEGACY), self._op.module == "funcol"
+        legacy, functional = self._function.startswith(LEGACY), self._op.module == "funcol"
         if legacy:
             self.group()  # a rank list names a group that must exist already
             group = f'"", {list(self._members)}, {len(self._members)}'
@@ -136,9 +148,13 @@ class Writer:
         target = f"[{', '.join(names)}]" if unpack else names[0]
         self.may_be_outputs = bool(self._pending)
         self.lines([f"{target} = {self._function}({', '.join([*arguments, group])})"])
-        for name in names:
-            if legacy or (functional and self._choices.flag(options.WAIT)):
-                self.lines([f"{name} = {_LEGACY if legacy else 'funcol.'}wait_tensor({name})"])
+        wait = "yes" if legacy else self._choices.take(options.WAIT.where(together=unpack)) if functional else "no"
+        if wait == "together":
+            self.requires("funcol.wait_tensors")
+            self.lines([f"{target} = funcol.wait_tensors({target})"])
+        for name in names if wait != "together" else ():
+            if wait == "yes":
+                self.lines([f"{name} = {LEGACY if legacy else 'funcol.'}wait_tensor({name})"])
             elif functional:
                 self._builder.in_flight[Variable(name, self._members)] = self.exchange.passed
         self.results = names

@@ -1,0 +1,22 @@
+"""Settings of glibc's allocator. Elsewhere they do nothing."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
+_POISON = 0xA5
+
+
+def keep_freed_memory() -> None:
+    """Dynamo fills a buffer of 32 MB for every compile. On fresh pages that is a fifth of a small graph's cost."""
+    _set(_M_MMAP_MAX, 0)
+    _set(_M_TRIM_THRESHOLD, 96 << 20)
+
+
+def poison_new_memory(on: bool) -> None:
+    """A buffer that is read before it is written would else often hold the right values, from the run before."""
+    _set(_M_PERTURB, _POISON if on else 0)
+
+
+def _set(parameter: int, value: int) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(parameter, value)
