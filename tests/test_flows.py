@@ -13,6 +13,7 @@ from harness._families.dataflow.steps import STEPS
 from harness._judge.order import out_of_step
 from harness._passes import ON, load_passes
 from harness._program.nodes import Inapplicable
+from harness._program.state import Exchange
 from harness._search.draws import space_on, stream
 from harness._settings import shipped_cases
 
@@ -79,6 +80,51 @@ def test_a_value_is_traced_to_its_calls_and_not_to_the_next_one(dataflow):
     inputs = [Part("input", shape=(2,))] * 2
     parts = inputs[0], Part(REDUCE, (0,)), inputs[1], Part("add", (1, 2)), inputs[1], Part(REDUCE, (4,))
     assert dataflow.subject(Flow(parts)).expected.at(0, 0)["t"].makers == (0,)
+
+
+def test_a_gradient_is_traced_to_the_calls_that_it_is_computed_from(dataflow):
+    plain, leaf = Part("input", shape=(2, 2)), Part("input", shape=(2, 2), options={"grad": "yes"})
+    parts = plain, Part(REDUCE, (0,)), leaf, Part("matmul", (1, 2)), plain, Part(REDUCE, (4,))
+    assert dataflow.subject(Flow(parts)).expected.at(0, 0)["x2.grad"].makers == (0,)
+
+
+def test_a_late_wait_keeps_a_result_traced_to_its_call(dataflow):
+    plain = Part("input", shape=(2,))
+    late = Part(REDUCE, (2,), options={"name": "torch.ops.c10d_functional.all_reduce", "late_wait": "yes"})
+    subject = dataflow.subject(Flow((plain, Part(REDUCE, (0,)), plain, late, Part("scale", (3,)))))
+    assert "late_wait=yes" in subject.traits[1]
+    assert subject.expected.at(0, 0)["t"].makers == (1,)
+
+
+def spoilt(dataflow, case, culprit):
+    """What is expected if this call gives 2x + 1 for each x."""
+
+    def spoil(exchange, results):
+        if len(exchange._state.exchanges) != culprit + 1:
+            return results
+        return [each if each is None else 2 * each + 1 for each in results]
+
+    give, write = Exchange.give, Exchange.write
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Dyadic, "require_room", lambda *_: None)
+        patch.setattr(Exchange, "give", lambda self, name, results: give(self, name, spoil(self, results)))
+        patch.setattr(Exchange, "write", lambda self, writes: write(self, [(n, spoil(self, r)) for n, r in writes]))
+        return dataflow.subject(case).expected
+
+
+@pytest.mark.slow
+def test_a_value_that_a_call_spoils_has_that_call_among_its_makers(drawn, dataflow):
+    roles = set()
+    for subject in islice((each for each in drawn if len(each.traits) <= 8), 40):
+        for culprit in range(len(subject.traits)):
+            other = spoilt(dataflow, subject.case, culprit)
+            for rank in range(subject.case.world_size):
+                for name, wanted in subject.expected.at(rank, 0).items():
+                    if wanted and torch.is_tensor(wanted.value):
+                        same = torch.equal(wanted.value, other.at(rank, 0)[name].value)
+                        assert same or culprit in wanted.makers, (name, subject.spec)
+                        roles |= set() if same else {wanted.role}
+    assert roles >= {"result", "gradient"}
 
 
 def test_nothing_writes_to_what_may_be_a_view_or_a_copy(dataflow):

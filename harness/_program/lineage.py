@@ -3,7 +3,7 @@
 import torch
 
 from harness._program.graph import Graph
-from harness._program.nodes import Alias, Argument, Collective, Step, Tensor, defines, uses
+from harness._program.nodes import Alias, Argument, Collective, Statement, Step, Tensor, defines, uses
 from harness._program.state import State, shares_storage
 
 
@@ -16,6 +16,8 @@ def trace(graph: Graph, state: State | None = None) -> tuple[dict[str, set[int]]
     feeders: list[set[int]] = []
     last, local = len(graph.calls) - 1, {node.name for node in graph.tensors}  # no call has had a part in these
     for node in graph.nodes:
+        if isinstance(node, Statement):  # a wait may assign its operand again
+            continue
         call, found = len(feeders), set[int]().union(*(stems.get(name, ()) for name in uses(node)))
         if isinstance(node, Collective):
             # Any call since a variable was made may have written to it.
@@ -34,9 +36,17 @@ def trace(graph: Graph, state: State | None = None) -> tuple[dict[str, set[int]]
     return stems, feeders
 
 
+def _made_from(graph: Graph, name: str) -> set[str]:
+    found = {name}
+    for node in graph.nodes:
+        if not found.isdisjoint(uses(node)):
+            found.update(defines(node))
+    return found - {name}
+
+
 class Lineage:
     def __init__(self, graph: Graph, state: State) -> None:
-        self._state, self._several = state, len(graph.calls) > 1
+        self._graph, self._state, self._several = graph, state, len(graph.calls) > 1
         self._stems, self._feeders = trace(graph, state) if self._several else ({}, [])
         self._origins: dict[str, str] = {}  # a weight and its product stand for the result that is weighted
         for step in graph.nodes:
@@ -49,15 +59,16 @@ class Lineage:
         if not self._several:
             return (0,)
         state, feeders = self._state, self._feeders
+        # A gradient is computed from every value that its tensor meets on the way to the results.
+        met = {at for made in _made_from(self._graph, name) for at in self._stems.get(made, ())} if gradient else set()
         if origin := self._origins.get(name):  # ranks may differ in which calls they gave it to
             name, value = origin, state.scopes[rank].get(origin)
-        producer = owner = max(self._stems[name], default=0)
+        stems = met if met and met.isdisjoint(self._stems[name]) else self._stems[name]
+        producer = owner = max(stems, default=0)
         users = []
         if isinstance(value, torch.Tensor):
             users = [at for at, exchange in enumerate(state.exchanges) if shares_storage(value, exchange.passed)]
             producer = max([owner, *users]) if shares_storage(value, state.written) else owner
         if gradient:
             users += [at for at, each in enumerate(feeders) if producer in each]
-        return producer, *sorted(
-            feeders[owner].union(*(feeders[at] for at in {*users, *self._stems[name]})) - {producer}
-        )
+        return producer, *sorted(feeders[owner].union(*(feeders[at] for at in {*users, *stems, *met})) - {producer})
