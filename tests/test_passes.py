@@ -96,6 +96,18 @@ def test_a_second_fault_does_not_hide_behind_a_known_one(dataflow, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_words_or_the_steps_of_a_known_fault_do_not_excuse_another(dataflow, tmp_path):
+    wide = Part("input", shape=(2, 2), options={"dtype": "float64"})
+    joined = Flow((wide, Part(REDUCE, (0,)), Part("cat_last", (0, 1))), passes={"reorder_for_overlap": "on"})
+    quotient = Part("input", shape=(2,)), Part("halve", (0,)), Part(REDUCE, (1,))
+    raising = Flow(quotient, passes={"fallback_by_default": "on", "fuse_ddp_communication": "on"})
+    done = rerun(tmp_path, dataflow, [joined, raising], "--preload", PLANTED / "in_passes.py")
+    assert blamed_on(done, "reorder_for_overlap")["verdict"] == "wrong"
+    assert blamed_on(done, "fallback_by_default")["verdict"] == "error"
+    assert done.findings.keys() == done.new.keys()
+
+
+@pytest.mark.slow
 def test_a_fault_in_a_graph_that_differs_by_rank_is_not_excused_for_that(dataflow, tmp_path):
     steps = [
         ("scale", 3),
