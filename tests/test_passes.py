@@ -108,6 +108,18 @@ def test_the_words_or_the_steps_of_a_known_fault_do_not_excuse_another(dataflow,
 
 
 @pytest.mark.slow
+def test_a_commonplace_error_is_not_excused_without_its_cure(dataflow, tmp_path):
+    narrow = Part("input", shape=(2, 2), options={"dtype": "int8"})
+    unbound = Flow((narrow, Part(REDUCE, (0,))), passes={"reorder_for_overlap": "on"})
+    updated = Part("input", shape=(2, 4)), Part("funcol.reduce_scatter_tensor", (0,)), Part("custom_in_place", (1,))
+    asserting = Flow(updated, options={"dynamic": "dynamic"}, passes={"bucket_reduce_scatters": "on"})
+    done = rerun(tmp_path, dataflow, [unbound, asserting], "--preload", PLANTED / "in_passes.py")
+    assert "UnboundLocalError" in blamed_on(done, "reorder_for_overlap")["message"]
+    assert "AssertionError" in blamed_on(done, "bucket_reduce_scatters")["message"]
+    assert done.findings.keys() == done.new.keys()
+
+
+@pytest.mark.slow
 def test_a_fault_in_a_graph_that_differs_by_rank_is_not_excused_for_that(dataflow, tmp_path):
     steps = [
         ("scale", 3),

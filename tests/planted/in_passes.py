@@ -46,8 +46,10 @@ def one_rank_swaps(nodes):
 
 
 def sinks_and_takes_the_max(nodes):
-    """Only float64, and whether or not kernels are fused."""
+    """Only float64, and whether or not kernels are fused. On int8 it raises in the words of a known fault."""
     for each in filter(contains_collective, nodes):
+        if each.node.inputs[0].get_dtype() == torch.int8:
+            raise UnboundLocalError("cannot access local variable 'buf0'")
         if each.node.inputs[0].get_dtype() == torch.float64:
             each.node.constant_args = ["max" if value == "sum" else value for value in each.node.constant_args]
     return sink_waits(nodes)
@@ -57,6 +59,8 @@ def a_new_pass(graph):
     """As a maintainer's own would be, it is switched on by an option that passes.toml lacks."""
     if config.fallback_by_default:  # the words of a known fault of the DDP fusion
         raise RuntimeError("expected m1 and m2 to have the same dtype")
+    if config.bucket_reduce_scatters_fx != "none" and "auto_functionalized" in str(graph):
+        raise AssertionError  # as bare as that of a known fault of bucketing
     for node in graph.nodes if config.b2b_gemm_pass else ():
         if node.target is torch.ops._c10d_functional.all_reduce.default:
             node.update_arg(1, "min")
