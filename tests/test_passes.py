@@ -120,6 +120,15 @@ def test_a_commonplace_error_is_not_excused_without_its_cure(dataflow, tmp_path)
 
 
 @pytest.mark.slow
+def test_a_fault_beside_a_wrongly_copied_bucket_member_is_new(dataflow, tmp_path):
+    witness = next(entry.witness for entry in ENTRIES if entry.id == "dataflow-bucket-copy-wrong-member")
+    wide = [replace(part, options={"dtype": "float64"}) if part.op == "input" else part for part in witness.parts]
+    both = Flow(tuple(wide), passes={"bucket_reduce_scatters": "on", "reorder_for_overlap": "on"})
+    done = rerun(tmp_path, dataflow, [both], "--preload", PLANTED / "in_passes.py")
+    assert blamed_on(done, "reorder_for_overlap")["verdict"] == "wrong"
+
+
+@pytest.mark.slow
 def test_a_fault_in_a_graph_that_differs_by_rank_is_not_excused_for_that(dataflow, tmp_path):
     steps = [
         ("scale", 3),
