@@ -100,11 +100,11 @@ def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judg
     ):
         return Judgement("unknown", "some ranks or rounds did not run", outcome=outcome)
     all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in expected.uncompiled)
+    parting = out_of_step(outcome.issued) if expected.in_step else ""
     if found := _mismatches(expected, replies):
-        parting = out_of_step(outcome.issued) if expected.in_step else ""
         message = str(found[0]) + f"; {parting}" * bool(parting)
         return Judgement("wrong", message, message, mismatches=found, partly_eager=not all_graphs_ran, outcome=outcome)
-    if expected.in_step and (parting := out_of_step(outcome.issued)):
+    if parting:
         message = f"the values are right, but {parting}"
         return Judgement("wrong", message, message, outcome=outcome)
     if needs_graph and not all_graphs_ran:

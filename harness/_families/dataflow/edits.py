@@ -49,15 +49,13 @@ class Editor:
         yield self.cut(self._steps)
         yield self.without(["*"], range(len(flow.parts)), steps=False)
         yield from (self.cut([at]) for at in reversed(self._steps))
-        yield from (self._bypassed([at]) for at in reversed([*self._steps, *calls]) if flow.users(at))
+        yield from (self._bypassed(at) for at in reversed([*self._steps, *calls]) if flow.users(at))
         yield from (replace(flow, options=_without(flow.options, name)) for name in flow.options)
         for name in dict.fromkeys(name for part in flow.parts for name in part.options):
             holders = [at for at, part in enumerate(flow.parts) if name in part.options]
             yield replace(flow, parts=tuple(part.with_options({name: None}) for part in flow.parts))
-            yield from (
-                flow.with_part(at, flow.parts[at].with_options({name: None}))
-                for at in holders[: len(holders) * (len(holders) > 1)]
-            )
+            if len(holders) > 1:
+                yield from (flow.with_part(at, flow.parts[at].with_options({name: None})) for at in holders)
 
     def substitutions(self) -> Iterator[Flow]:
         flow = self._flow
@@ -96,12 +94,11 @@ class Editor:
             at for at, part in enumerate(parts) if part.of and (named(part.op) or part.op in strided)
         )
 
-    def _bypassed(self, places: Collection[int]) -> Flow:
-        """What used such a part uses its first operand."""
+    def _bypassed(self, place: int) -> Flow:
+        """What used this part uses its first operand."""
         parts = list(self._flow.parts)
-        for place in places:
-            operand, parts[place] = parts[place].of[0], self._stand_ins[place]
-            parts = [replace(part, of=tuple(operand if at == place else at for at in part.of)) for part in parts]
+        operand, parts[place] = parts[place].of[0], self._stand_ins[place]
+        parts = [replace(part, of=tuple(operand if at == place else at for at in part.of)) for part in parts]
         return pruned(replace(self._flow, parts=tuple(parts)))
 
 

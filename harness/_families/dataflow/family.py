@@ -138,10 +138,9 @@ class Dataflow(Family[Flow]):
         return sorted(named | steps) or sorted(case.passes)
 
     def without(self, case: Flow, trigger: Sequence[str], change: Mapping[str, Value], calls: set[int]) -> Flow:
-        editor = self._editor(case)
         if trigger:
-            everywhere = len(calls) == len(case.calls)
-            return editor.without(trigger, range(len(case.parts)) if everywhere else ancestors_of_calls(case, calls))
+            places = range(len(case.parts)) if len(calls) == len(case.calls) else ancestors_of_calls(case, calls)
+            return self._editor(case).without(trigger, places)
         for place in (case.call_places[at] for at in calls):
             case = case.with_part(place, case.parts[place].with_options(change))
         return case
