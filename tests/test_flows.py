@@ -21,10 +21,19 @@ REDUCE = "funcol.all_reduce"
 
 
 @pytest.fixture
-def drawn(dataflow):
+def strategy(dataflow):
     passes = {name: [ON, *each.variants] for name, each in load_passes(shipped_cases()).passes.items()}
-    space = replace(space_on(make_backend("cpu", None), "dataflow", 3), passes=passes)
-    return islice(stream(dataflow.cases(space), "0"), 2000)
+    return dataflow.cases(replace(space_on(make_backend("cpu", None), "dataflow", 3), passes=passes))
+
+
+@pytest.fixture
+def drawn(strategy):
+    return islice(stream(strategy, "0"), 2000)
+
+
+@pytest.mark.filterwarnings("error")
+def test_hypothesis_can_describe_a_redraw_without_a_warning(strategy):
+    assert len(repr(strategy)) < 1000
 
 
 @pytest.mark.slow

@@ -19,8 +19,15 @@ from harness._program.nodes import Inapplicable, Value
 _BACKGROUND = ("mixed", "run", "mixed", "joined", "run", "fsdp", "tensor_parallel", "ddp")
 
 
-@st.composite
-def flows(draw: st.DrawFn, catalog: Catalog, passes: Passes, space: Space) -> Flow:
+def flows(catalog: Catalog, passes: Passes, space: Space) -> st.SearchStrategy[Flow]:
+    @st.composite
+    def flow(draw: st.DrawFn) -> Flow:  # a closure, as Hypothesis prints a strategy's arguments at a redraw
+        return _flow(draw, catalog, passes, space)
+
+    return flow()
+
+
+def _flow(draw: st.DrawFn, catalog: Catalog, passes: Passes, space: Space) -> Flow:
     aimed = _aimed(draw, passes, space)
     short = any(passes[name].short for name in aimed)
     kinds = [passes[name].graphs for name in aimed if passes[name].graphs != "any"]
