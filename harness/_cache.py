@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 COMPILE_CACHE_BYTES = 2 << 30
@@ -17,6 +18,19 @@ def cache_root() -> Path:
 
 def compile_caches() -> Path:
     return cache_root() / "compile"
+
+
+def remembered(name: str, make: Callable[[], str]) -> str:
+    """Text that is slow to make, and always the same for this name."""
+    path = cache_root() / "remembered" / name
+    with contextlib.suppress(OSError):
+        return path.read_text(encoding="utf-8")
+    text, temporary = make(), path.with_name(f".{os.getpid()}")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    return text
 
 
 def prune_compile_caches(cap: int = COMPILE_CACHE_BYTES) -> None:

@@ -43,6 +43,7 @@ TIME = {
     "traced": {"eager": 0.16, "traced": 0.48, "inductor": 0.36},
     "untraced": {"eager": 0.8, "traced": 0.15, "inductor": 0.05},
     "long": {"eager": 0.02, "traced": 0.04, "inductor": 0.94},
+    "pooled": {"eager": 0.8, "traced": 0.11, "inductor": 0.09},
 }
 VARIANT_TIME = 0.25  # of plain Inductor's, for a mode that changes one of its settings
 SCREENING = 100  # eager cases before an item's first compile: they find the loud faults, which compiles then avoid
@@ -87,3 +88,22 @@ QUICK_LONG = {"eager": 20, "traced": 2, "inductor": 6}  # graphs in a run withou
 LONG_TIME = 40.0  # under a budget, as a multiple of an untraced operation's: about a quarter of a whole run
 LONG_FALL = 4  # a world size's part of that falls with this power of it
 LONE_RANK_AS = 6  # one rank gets as much as this many: no data crosses between ranks
+
+# DTensor: drawing.
+
+DTENSOR_DTYPE = 0.35  # any dtype, and else float32. Few rules look at it, and a coarse one hides small errors
+REPLICATED = 0.15  # on a dimension of the mesh: with nothing else, no rule has a choice to make
+PARTIAL = 0.3  # likewise. Most rules reduce it first, and then it is a replica
+PLACED_ALIKE = 0.5  # a later operand lies as the first
+RESIZED = 0.5  # lengths near the number of ranks, in place of the sample's
+OTHER_FORM = 0.3  # in place, and half as often with `out=`
+CHAINED = 0.25  # the first operand is the result of earlier calls
+
+# DTensor: choosing.
+
+OPERATIONS_WANTED = 10  # those in most need, from which a batch of cases is drawn
+BENEFIT_OF_DOUBT = 0.5  # the gain that an operation starts with: half a case in which all is new
+POOLS = 4  # items at each world size, for jobs and shards to divide
+QUICK_POOLED = {"eager": 1200, "traced": 16, "inductor": 2}  # cases in a run without a budget
+POOLED_TIME = 0.12  # of an untraced collective's time, for each operation: together about a fifth of a whole run
+MESH_RANKS = 4  # enough for a mesh of two dimensions. Larger world sizes get less, as for long programs

@@ -37,6 +37,7 @@ class Target:
     traced: bool = True
     min_size: int = 1
     long: bool = False  # its programs have many calls, and are there for the compiler's passes
+    pooled: bool = False  # one of hundreds, which are searched together so that the time goes where it pays
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ class Space:
     dtypes: Sequence[str]
     companions: Sequence[str] = ()  # operations that may come earlier in the same program
     runnable: Callable[[str], bool] = lambda _: True  # whether the backend can run a trait at all
-    wanted: Collection[str] = ()  # traits that coverage still lacks
+    wanted: Collection[str] = ()  # traits, passes or pooled operations that coverage lacks
     passes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that may be switched on, with their variants
     has_function: Callable[[str], bool] = lambda _: True
+    earlier: Sequence[Subject] = ()  # that have passed, and that a case may go on from
 
 
 class NoReference(Exception):
@@ -76,14 +78,14 @@ class Family(ABC, Generic[C]):
     record: ClassVar[type]
     searched: ClassVar[bool] = True  # or else users give its cases, and want an answer in every mode
     built_from: ClassVar[tuple[str, ...]] = ()  # the families whose calls it makes, and so whose known faults it meets
+    audited: ClassVar[bool] = False  # its failures are told apart by the DTensor step that goes wrong
 
     def __init__(self, cases_folder: Path) -> None:
         self.targets: Mapping[str, Target] = {}
 
-    @property
-    def operations(self) -> Collection[str]:
-        """That its programs may call."""
-        return self.targets
+    def declares(self, op: str) -> bool:
+        """Whether its programs may call it."""
+        return op in self.targets
 
     @abstractmethod
     def cases(self, space: Space) -> st.SearchStrategy[Subject]:
@@ -141,6 +143,10 @@ class Family(ABC, Generic[C]):
     def following(self, case: C, earlier: C) -> Sequence[C]:
         """The case, with a first round of the sizes that its function was compiled for."""
         return ()
+
+    def placed(self, case: C) -> list[str]:
+        """The kinds of placement that its last call meets."""
+        return []
 
     # For triage.
 

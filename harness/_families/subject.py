@@ -47,6 +47,7 @@ class Subject:
     telling: bool = True  # False if it is invalid or empty, say, and so covers nothing but that
     goals: Mapping[str, float] = field(default_factory=dict)  # the traits that were on offer, with their worth
     patch: Patch = Patch()
+    control: Source | None = None  # the same with nothing distributed. A failure counts only if this is right
 
     @cached_property
     def id(self) -> str:

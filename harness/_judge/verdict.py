@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness._judge.compare import Mismatch, compare
+from harness._judge.distributed import with_wholes
 from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
 from harness._judge.order import out_of_step
 from harness._judge.reference import is_result
@@ -101,7 +102,13 @@ def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judg
         return Judgement("unknown", "some ranks or rounds did not run", outcome=outcome)
     all_graphs_ran = all(all(reply["graphs"]) for rank, reply in replies.items() if rank not in expected.uncompiled)
     parting = out_of_step(outcome.issued) if expected.in_step else ""
-    if found := _mismatches(expected, replies):
+    outcome = with_wholes(outcome) if expected.sharded else outcome
+    if (found := _mismatches(expected, outcome.replies)) and expected.measured:
+        doubted, found = found, _mismatches(expected.in_full, outcome.replies)
+        if not found and any(expected.in_full.at(m.rank, m.round)[m.name] is None for m in doubted):
+            reason = "rounding decides its result"
+            return Judgement("unsupported", reason, reason=reason, tried=False, outcome=outcome)
+    if found:
         message = str(found[0]) + f"; {parting}" * bool(parting)
         return Judgement("wrong", message, message, mismatches=found, partly_eager=not all_graphs_ran, outcome=outcome)
     if parting:
@@ -136,7 +143,7 @@ def _mismatches(expected: Expectation, replies: Mapping[int, Reply]) -> list[Mis
     """Those of the earliest call first: the later ones may only have passed its values on."""
     found = [
         mismatch
-        for rank, reply in replies.items()
+        for rank, reply in sorted(replies.items())
         for at, seen in enumerate(reply["rounds"])
         for mismatch in compare(rank, at, seen, expected.at(rank, at))
     ]

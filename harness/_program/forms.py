@@ -1,7 +1,7 @@
 """The two things that any program comes to: source for the workers, and an expectation for the judge."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness._program.graph import Role
@@ -54,6 +54,12 @@ class Expectation:
     from_oracle: bool = True  # or else from a reference run
     open_ended: bool = False  # it has values for the results only
     in_step: bool = False  # the ranks must issue their collectives in one order
+    sharded: bool = False  # the ranks give their parts of DTensors, and these values are the wholes
+    measured: Callable[[], "Expectation"] | None = None  # with the full allowances, if these are quick, tighter ones
+
+    @property
+    def in_full(self) -> "Expectation":
+        return replace(self, values=self.measured().values, measured=None) if self.measured else self
 
     def at(self, rank: int, round_: int) -> Mapping[str, Expected | None]:
         """A mode that needs several runs goes through the rounds again."""

@@ -19,7 +19,8 @@ from harness._trials.executor import Executor
 class Foresight:
     def __init__(self, plan: Plan, executor: Executor, families: Families, known: KnownFaults) -> None:
         self._plan, self._executor, self._backend, self._known = plan, executor, executor.backend, known
-        self._targets = {op: target for family in families.values() for op, target in family.targets.items()}
+        collectives = [family for family in families.values() if not family.audited]
+        self._targets = {op: target for family in collectives for op, target in family.targets.items()}
         self.refusals = Refusals(self._targets, executor.tabled_refusals)
         self._spoiling: set[str] = set()  # findings whose errors have cost the workers
         self._functions: dict[str, bool] = {}
@@ -28,7 +29,7 @@ class Foresight:
     def learn(self, subject: Subject, judgement: Judgement, finding: str | None) -> None:
         if finding and judgement.outcome.spoiled:
             self._spoiling.add(finding)
-        elif not finding and self._backend.costly_groups:
+        elif not finding and self._backend.costly_groups and subject.op in self._targets:
             self.refusals.learn(subject, judgement)
 
     def can_reach(self, target: Target) -> bool:
@@ -89,6 +90,7 @@ class Foresight:
             alike = not set(verdicts).isdisjoint(entry.verdicts) and any(map(entry.covers_mode, modes))
             if (
                 alike
+                and not entry.step  # only a run shows which steps a case takes
                 and entry.covers_family(subject.family)
                 and entry.covers_calls(subject.traits)
                 and self._known.stands(entry)

@@ -20,6 +20,7 @@ from harness._search.costs import Costs, size_of
 from harness._search.coverage import Coverage, counts
 from harness._search.draws import MOST_BARREN_BATCHES, batch, space_on, stream
 from harness._search.foresight import Foresight
+from harness._search.placing import Novelty, PlacementSearch
 from harness._search.rewriting import RewriteSearch, Tally
 from harness._search.shares import Item, Shares, effort, kind
 from harness._search.turn import Turn
@@ -69,6 +70,7 @@ class Scheduler:
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
         self._tally: Tally | None = None
+        self._novelty = Novelty()
         self.coverage: dict[str, Coverage] = {}  # by operation
 
     def turns(self, item: Item) -> Iterator[Turn]:
@@ -91,9 +93,11 @@ class Scheduler:
             if search.is_spent(mode):
                 return
 
-    def _search(self, item: Item, space: Space) -> "_Search | RewriteSearch":
+    def _search(self, item: Item, space: Space) -> "_Search | RewriteSearch | PlacementSearch":
         """Without a budget an item's cases must not depend on which items ran before it, here or elsewhere."""
         plan, family, op = self._plan, self._families[item.family], item.target.op
+        if item.pool:
+            return PlacementSearch(plan, family, space, item.pool, self._novelty if plan.budget else Novelty())
         if item.target.long:
             if not (self._tally and plan.budget):
                 self._tally = Tally(self._foresight.passes, self._foresight.available_passes, plan)

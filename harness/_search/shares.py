@@ -19,11 +19,12 @@ _REPORT_SECONDS = 2  # kept back from the budget
 
 @dataclass(frozen=True)
 class Item:
-    """The search of one operation at one world size."""
+    """The search of one operation at one world size, or of the `pool` that it stands for."""
 
     family: str
     target: Target
     world_size: int
+    pool: tuple[str, ...] = ()
 
 
 class Shares:
@@ -56,7 +57,16 @@ class Shares:
             return math.ceil(plan.pace * weights.QUICK_LONG[kind(mode)] / len(plan.world_sizes)) * (
                 mode in _modes(item, plan)
             )
-        parts = [{"long": 0.0, "traced": 1.0}.get(effort(e.target), weights.UNTRACED[kind(mode)]) for e in self._items]
+        if item.pool:
+            pooled = sum(len(each.pool) for each in self._items)
+            each_op = min(weights.QUICK_POOLED[kind(mode)] / pooled, weights.QUICK_MOST[kind(mode)])
+            before = sum(len(each.pool) for each in self._items[:at])
+            ends = [round(plan.pace * each_op * ops) for ops in (before, before + len(item.pool))]
+            return (ends[1] - ends[0]) * (mode in _modes(item, plan))
+        parts = [
+            {"long": 0.0, "pooled": 0.0, "traced": 1.0}.get(effort(e.target), weights.UNTRACED[kind(mode)])
+            for e in self._items
+        ]
         unit = plan.pace * weights.QUICK_TOTAL[kind(mode)] / sum(parts) / alike
         phase = plan.world_sizes.index(item.world_size) / len(plan.world_sizes)  # so each size has other operations
         part = round(phase + unit * sum(parts[: at + 1])) - round(phase + unit * sum(parts[:at]))
@@ -79,7 +89,7 @@ class Shares:
             return clock.searching() - started < part * seconds and time.time() < (now + share + end) / 2
 
         yield plan.modes[0]  # however late the run is, no item passes without a case
-        if item.target.long:
+        if item.target.long or item.pool:
             yield from takewhile(lambda _: within(1), self._by_shares(item))
             return
         yield from takewhile(lambda _: not clock.out_of_time(), [plan.modes[0]] * (least - 1))
@@ -103,12 +113,16 @@ class Shares:
         sizes = self._plan.world_sizes
         parts = {size: 1 / (size if size > 1 else weights.LONE_RANK_AS) ** weights.LONG_FALL for size in sizes}
         unit = weights.LONG_TIME * sum(1 + size for size in sizes) / sum(parts.values())
-        return sum(
-            unit * parts[each.world_size]
-            if each.target.long
-            else (1 + each.world_size) * (weights.TRACED_TIME if each.target.traced else 1.0)
-            for each in items
-        )
+
+        def weight(item: Item) -> float:
+            if item.target.long:
+                return unit * parts[item.world_size]
+            if item.pool:
+                crowded = min(1.0, weights.MESH_RANKS / item.world_size) ** weights.LONG_FALL
+                return (1 + item.world_size) * weights.POOLED_TIME * len(item.pool) * crowded
+            return (1 + item.world_size) * (weights.TRACED_TIME if item.target.traced else 1.0)
+
+        return sum(map(weight, items))
 
 
 def cases_owed(cases: Mapping[int, int], world_size: int, items_left: int) -> int:
@@ -123,12 +137,14 @@ def kind(mode: str) -> str:
 
 
 def effort(target: Target) -> str:
-    return "long" if target.long else "traced" if target.traced else "untraced"
+    return "long" if target.long else "pooled" if target.pooled else "traced" if target.traced else "untraced"
 
 
 def _modes(item: Item, plan: Plan) -> list[str]:
     """A long program brings its own reordering passes, and each case that it compiles runs in eager first."""
-    spare = {EAGER, *["inductor_reorder"] * ("inductor" in plan.modes)} if item.target.long else ()
+    spare = {EAGER} if item.target.long else set()
+    if "inductor" in plan.modes and (item.target.long or item.pool):  # a DTensor case has too little to reorder
+        spare.add("inductor_reorder")
     return [mode for mode in plan.modes if mode not in spare] or plan.modes
 
 

@@ -31,7 +31,7 @@ class Engine:
         backend = make_backend(plan.device, plan.backend)
         self.plan, self.families, self.clock = plan, families, Clock(plan)
         self.executor = Executor(Pool(plan, backend, slot, say), backend, plan)
-        self.journal = Journal(Path(plan.folder), self.executor.options.passes_on)
+        self.journal = Journal(Path(plan.folder), families, self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
         self.triager = Triager(plan, self.executor, families, self.known, self.clock)

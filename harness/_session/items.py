@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ from harness._modes import EAGER
 from harness._search.scheduler import Scheduler, survey_refusals
 from harness._search.shares import Item
 from harness._session.engine import Engine
-from harness._session.tasks import Task, list_tasks
+from harness._session.tasks import Task, list_tasks, pooled
 from harness._session.terminal import Terminal
 from harness._settings import Plan
 from harness._store.records import Note
@@ -62,12 +62,24 @@ class Workload:
         """Witnesses first, then by world size: a change of size costs new workers."""
         order = {task.name: at for at, task in enumerate(self.tasks)}
         items.sort(key=lambda item: order.get(item.name, -1))
+        items[:] = self._with_pools(items)
         ours = [item for item in items if isinstance(item, TaskItem)]
         self._items = [item.task.work for item in ours if isinstance(item.task.work, Item)]
         if shard := self.plan.options.shard:
             dropped = {id(item) for at, item in enumerate(ours) if at % shard[1] != shard[0] - 1}
             items[:] = [item for item in items if id(item) not in dropped]
         self._own = [item.task.work for item in ours if item in items and isinstance(item.task.work, Item)]
+
+    def _with_pools(self, items: list[pytest.Item]) -> Iterator[pytest.Item]:
+        """Each pooled operation is an item only so that -k can select it."""
+        pools = {
+            (t.op, t.label.partition("+")[0]): t for t in pooled([i.task for i in items if isinstance(i, TaskItem)])
+        }
+        for item in items:
+            if not (isinstance(item, TaskItem) and isinstance(item.task.work, Item) and item.task.work.target.pooled):
+                yield item
+            elif task := pools.get((item.task.op, item.task.label)):
+                yield TaskItem.from_parent(cast(TaskFile, item.parent), name=task.name, task=task, workload=self)
 
     def pytest_unconfigure(self) -> None:
         if self._engine:

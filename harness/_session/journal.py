@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement, as_reported
 from harness._search.coverage import counts
@@ -11,8 +12,8 @@ from harness._store.records import Finding, Note, Result
 
 
 class Journal:
-    def __init__(self, folder: Path, passes_on: Callable[[Subject, str], list[str]]) -> None:
-        self._folder, self._passes_on = folder, passes_on
+    def __init__(self, folder: Path, families: Families, passes_on: Callable[[Subject, str], list[str]]) -> None:
+        self._folder, self._families, self._passes_on = folder, families, passes_on
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
 
@@ -54,11 +55,12 @@ class Journal:
             tried=judgement.tried,
             hangs=judgement.hangs,
             family=subject.family,
-            collectives=len(subject.expected.ops) or None,
+            collectives=None if subject.expected.sharded else len(subject.expected.ops) or None,
             compiled=judgement.outcome.compiled_anew,
             counts=counts(subject, mode, judgement),
             passes=self._passes_on(subject, mode),
             fired=sorted(judgement.outcome.fired),
+            placed=self._families[subject.family].placed(subject.case),
             spec=subject.spec,
         )
         writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

@@ -1,7 +1,8 @@
 """The units of work that become pytest items."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from harness._session.witness import run_witness
 from harness._settings import Plan
 from harness._store.reader import StoredRun
 from harness._triage.known import Entry
+from harness._weights import POOLS
 
 ANCHOR = Path(__file__).resolve().with_name("pytest.ini")  # lists the tasks that no case file declares
 
@@ -57,7 +59,7 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
         ]
     targets = {(name, op): target for name in chosen for op, target in families[name].targets.items()}
     if "inductor" not in make_backend(plan.device, plan.backend).modes:
-        targets = {key: target for key, target in targets.items() if not target.long}
+        targets = {key: target for key, target in targets.items() if not (target.long or target.pooled)}
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
     # An earlier run's new findings, so that one does not vanish just because the seed changed.
     tasks = [
@@ -78,6 +80,21 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     ]
 
 
+def pooled(tasks: Sequence[Task]) -> list[Task]:
+    """The selected operations that are searched together, as a few tasks at each world size."""
+    by_size: dict[int, list[tuple[Task, Item]]] = defaultdict(list)
+    for task in tasks:
+        if isinstance(task.work, Item) and task.work.target.pooled:
+            by_size[task.work.world_size].append((task, task.work))
+    merged = []
+    for alike in by_size.values():
+        for at, (task, item) in enumerate(alike[:POOLS]):
+            pool = tuple(each.op for each, _ in alike[at::POOLS])
+            label = task.label + f"+{len(pool) - 1}" * (len(pool) > 1)
+            merged.append(replace(task, label=label, work=replace(item, pool=pool)))
+    return merged
+
+
 def _check_passes(plan: Plan) -> None:
     passes = load_passes(Path(plan.cases)).passes
     if plan.options.passes and plan.options.files:
@@ -91,7 +108,7 @@ def _check_passes(plan: Plan) -> None:
 
 def _witness(entry: Entry, families: Families, plan: Plan) -> Subject:
     where, family = f"{plan.known}: entry {entry.id}", families[entry.family]
-    if unknown := [call.op for call in entry.witness.calls if call.op not in family.operations]:
+    if unknown := [call.op for call in entry.witness.calls if not family.declares(call.op)]:
         raise ConformError(f"{where}: no case file declares the witness's {unknown[0]}; correct the name")
     try:
         subject = family.subject(entry.witness)

@@ -40,6 +40,7 @@ class Result(BaseModel):
     counts: bool | None = None  # it is valid and not empty, and its values were compared in this mode
     passes: list[str] = []  # of the compiler, that were on
     fired: list[str] = []  # those that changed its graph
+    placed: list[str] = []  # the kinds of placement that a call on DTensors met
     spec: dict[str, Any]
 
     def model_post_init(self, _: object) -> None:

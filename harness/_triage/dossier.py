@@ -16,7 +16,7 @@ from harness._modes import EAGER, MODES, compile_arguments, uses_inductor
 from harness._program.forms import Expected
 from harness._settings import Plan
 from harness._store.records import Column, Evidence, Finding, Rung, State
-from harness._triage import identity
+from harness._triage import identity, rules
 from harness._triage.failure import Diagnosis, Failure, tries_for
 from harness._triage.known import Entry
 from harness._triage.repro import repro_script
@@ -35,6 +35,11 @@ class Dossiers:
         failure = diagnosis.failure
         family, where = self._families[failure.subject.family], [each.name for each in diagnosis.switches]
         title = identity.title(family, failure.subject, failure.mode, failure.judgement.verdict, where)
+        if diagnosis.step:
+            title, where = (
+                rules.title(diagnosis.step, failure),
+                [*dict.fromkeys([diagnosis.step.op, diagnosis.step.rule])],
+            )
         finding = self._finding(diagnosis.id, "new", title, failure, diagnosis.by_mode, diagnosis.hit_rate)
         finding.minimal, finding.where, finding.switches = diagnosis.minimal, where, list(diagnosis.switches)
         finding.ladder = self._ladder(diagnosis, thorough) if blame else []
@@ -111,7 +116,7 @@ class Dossiers:
             patches["conform_fixes"] = exported_module() + f"\napply({', '.join(map(repr, names))})\n"
         return repro_script(
             subject.source,
-            self._executor.expected(subject),
+            self._executor.expected(subject).in_full,
             failure.mode,
             self._backend,
             title=f"{title} (torch {self._plan.environment['torch']}, {self._backend.label})",
@@ -157,9 +162,8 @@ def _evidence(subject: Subject, judgement: Judgement, by_mode: Mapping[str, Judg
     start = first.position - first.position % _SHOWN_ELEMENTS if first else 0
     evidence = []
     for rank in range(min(subject.world_size, _SHOWN_RANKS)):
-        tensors = {
-            k: e for k, e in subject.expected.at(rank, round_).items() if e and isinstance(e.value, torch.Tensor)
-        }
+        values = subject.expected.in_full.at(rank, round_)
+        tensors = {k: e for k, e in values.items() if e and isinstance(e.value, torch.Tensor)}
         name = first.name if first else next((key for key, e in tensors.items() if e.role == "result"), "")
         if name not in tensors or subject.expected.must_reject:
             continue

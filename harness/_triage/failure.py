@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from harness._families.dtensor.audit import Step
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
 from harness._store.records import Switch
@@ -34,6 +35,7 @@ class Diagnosis:
     minimal: bool
     entry: Entry | None
     switches: Sequence[Switch] = ()
+    step: Step | None = None
 
 
 def tries_for(hit_rate: float) -> int:

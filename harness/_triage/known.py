@@ -104,6 +104,7 @@ class Entry(BaseModel):
     trigger: list[str] = []
     predicts: _Predictions = {}
     where: list[str] = []
+    step: list[str] = []
     hit_rate: float = Field(default=1.0, gt=0, le=1)
     link: _Link = ""
     related: list[_Link] = []
@@ -126,11 +127,13 @@ class Entry(BaseModel):
     def _is_narrow(self) -> "Entry":
         if "error" in self.verdicts and not self.error:
             raise ValueError("an entry for errors needs an `error` pattern, or it would hide every other error")
-        if "wrong" in self.verdicts and self.traits and not (self.has_cure or self.predicts):
+        if "wrong" in self.verdicts and self.traits and not (self.has_cure or self.predicts or self.step):
             raise ValueError(
                 "an entry for wrong results needs a `trigger`, `change`, `config`, `fix` or `predicts`, "
                 "or it would hide other wrong results"
             )
+        if self.step and not (self.where and FAMILIES[self.family].audited):
+            raise ValueError("`step` is for the dtensor family, and needs `where`, the ATen ops or rules at fault")
         if self.basis == "documented" and not self.doc:
             raise ValueError("a documented fault needs `doc`, the link to what it breaks")
         if both := set(self.seen_on) & set(self.absent_on):
@@ -154,7 +157,10 @@ class Entry(BaseModel):
     def known_by(self) -> str:
         """The evidence on which it excuses a failure."""
         foretold = self.predicts or set(self.verdicts) <= {"error", "graph-break"}
-        return " and ".join(["cure"] * self.has_cure + ["prediction"] * bool(foretold)) or "minimal case"
+        return (
+            " and ".join(["step"] * bool(self.step) + ["cure"] * self.has_cure + ["prediction"] * bool(foretold))
+            or "minimal case"
+        )
 
     @property
     def takes_several_calls(self) -> bool:

@@ -42,7 +42,8 @@ class Matcher:
 
     def explain(self, failure: Failure, entries: Sequence[Entry]) -> Account:
         self._cures.forget()
-        return self._explain(failure, [entry for entry in entries if entry.covers_family(failure.subject.family)])
+        own = [entry for entry in entries if entry.covers_family(failure.subject.family) and not entry.step]
+        return self._explain(failure, own)
 
     def explain_consequence(self, minimal: Failure, entries: Sequence[Entry]) -> Entry | None:
         """A result of the wrong shape makes whatever uses it raise, in words that no entry can foresee.

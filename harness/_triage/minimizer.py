@@ -1,18 +1,20 @@
 """Brings a new failure down to its smallest case, in the cheapest mode that shows it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from harness._families.base import Family
 from harness._families.subject import Patch, Subject
-from harness._modes import MODES
+from harness._modes import EAGER, MODES
 from harness._triage import shrink
 from harness._triage.clock import Clock
 from harness._triage.failure import Failure, tries_for
 from harness._trials.executor import Executor
 
 _MOST_TRIES = 30
+_MOST_SLOW_TRIALS = 8
 OUT_OF_STEP = ("hang", "wrong", "crash")  # what ranks that issue different collectives can come to
 
 
@@ -85,8 +87,8 @@ class Minimizer:
         return found if alike and not self._is_known(found) else None
 
     def _comes_again(self, failure: Failure) -> bool:
-        """A long program's rate is measured once it is short, if it fails in the same words on fresh workers."""
-        if not failure.subject.source.long or failure.judgement.verdict == "hang":
+        """Where trials are slow or findings many, the rate is measured once the case is short, if it fails in the same words on fresh workers."""
+        if not (failure.subject.source.long or self._family.audited) or failure.judgement.verdict == "hang":
             return False
         again = self._executor.trial(failure.subject, failure.mode, rigour="once")
         return failure.judgement.resembles(again) and (
@@ -130,13 +132,16 @@ class Minimizer:
 
     def _descend(self, failure: Failure, tries: int, is_known: Callable[[Failure], bool]) -> tuple[Failure, Failure]:
         tried: dict[str, Failure | None] = {failure.subject.id: failure}
+        # DTensor has hundreds of faults, and a case of its family starts out small.
+        slow = failure.mode != EAGER or failure.judgement.verdict in ("hang", "crash")
+        most = _MOST_SLOW_TRIALS if slow and self._family.audited else math.inf
         harmless: list[frozenset[object]] = []
 
         def still_fails(subject: Subject) -> bool:
             ingredients = self._family.ingredients(subject.case)
             if ingredients is not None and any(ingredients <= each for each in harmless):
                 return False
-            if subject.id not in tried and not self._clock.out_of_time():
+            if subject.id not in tried and not self._clock.out_of_time() and len(tried) <= most:
                 found = self._try(subject, failure, tries)
                 harmless.extend([ingredients] if ingredients and found.judgement.verdict == "pass" else [])
                 alike = _alike(failure, found) and not is_known(found)

@@ -54,6 +54,7 @@ _STANDARD = (
 )
 _HELPER_FILES = (
     "_program/prelude.py",
+    "_program/shards.py",
     "_backends/replicas.py",
     "_worker/user_values.py",
     "_worker/flight.py",

@@ -3,13 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 
+from harness._families.dtensor.audit import Step
 from harness._families.registry import Families
 from harness._modes import EAGER, uses_inductor
 from harness._settings import Plan
 from harness._store.records import Finding
-from harness._triage import identity
+from harness._triage import identity, rules
 from harness._triage.blame import Culprit, blame
 from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
@@ -42,10 +45,66 @@ class Triager:
 
     def attribute(self, failure: Failure) -> Attribution:
         started = time.monotonic()
-        account = self._matcher.explain(failure, [*self._known.in_force, *self._known.drafts])
-        attribution = self._credit(account.entries, failure) if account.entries else self._investigate(account)
+        audited = self._families[failure.subject.family].audited
+        attribution = (audited and self._by_steps(failure)) or self._by_case(failure)
         self._clock.triage_seconds += time.monotonic() - started
         return attribution
+
+    def _by_case(self, failure: Failure) -> Attribution:
+        account = self._matcher.explain(failure, [*self._known.in_force, *self._known.drafts])
+        return self._credit(account.entries, failure) if account.entries else self._investigate(account)
+
+    def _by_steps(self, seen: Failure) -> Attribution | None:
+        """None if no step of DTensor's is seen to go wrong."""
+        failure = seen
+        if seen.mode != EAGER:
+            failure = Failure(seen.subject, EAGER, self._executor.trial(seen.subject, EAGER))
+            if failure.judgement.verdict != seen.judgement.verdict:
+                return None
+        owners = [(step, self._owner(step, failure)) for step in rules.audit(self._executor, failure)]
+        if step := next((step for step, entry in owners if entry is None), None):
+            return self._investigate_step(step, failure)
+        entries = [entry for _, entry in owners if entry]
+        if patch := reduce(or_, (entry.patch for entry in entries), failure.subject.patch):
+            # A fix shows what else there is in the same step.
+            cured = replace(failure.subject, patch=patch)
+            if patch != failure.subject.patch and (rest := self._executor.trial(cured, EAGER)).is_fault:
+                inner = self._by_steps(Failure(cured, EAGER, rest)) or self._by_case(Failure(cured, EAGER, rest))
+                if all(inner.id != entry.id for entry in self._known.in_force):
+                    return inner
+        return self._credit(entries, seen) if entries else None
+
+    def _owner(self, step: Step, failure: Failure) -> Entry | None:
+        entries = (*self._known.in_force, *self._known.drafts)
+        suspects = (e for e in entries if e.step and e.fix not in failure.subject.patch.fixes)
+        return next((e for e in suspects if rules.covers(e, step, failure) and self._known.stands(e)), None)
+
+    def _investigate_step(self, drawn: Step, seen: Failure) -> Attribution:
+        family = self._families[seen.subject.family]
+
+        def same_step(failure: Failure) -> Step | None:
+            alike = (s for s in rules.audit(self._executor, failure) if (s.rule, s.harm) == (drawn.rule, drawn.harm))
+            return next((step for step in alike if not self._is_excused(step, failure)), None)
+
+        found = Minimizer(self._executor, family, (), lambda other: not same_step(other), self._clock).minimize(seen)
+        failure, step = found.failure, same_step(found.failure) or drawn
+        name = rules.finding_id(step, failure)
+        entry = rules.narrowed(identity.draft_entry(family, name, failure, [EAGER], self._plan), step, failure)
+        self._known.drafts += rules.grouping(entry, [step, drawn])
+        if name in self._reported:
+            return Attribution(name)
+        self._reported.add(name)
+        self._clock.findings += 1
+        by_mode = {EAGER: failure.judgement}
+        if "aot_eager" in self._plan.modes and not self._clock.short_of_time():
+            by_mode["aot_eager"] = self._executor.trial(failure.subject, "aot_eager", rigour="once")
+        minimal = found.reduced is not None and not self._clock.out_of_time()
+        diagnosis = Diagnosis(name, failure, by_mode, found.hit_rate, minimal, entry, step=step)
+        return Attribution(name, self.dossiers.new(diagnosis, blame=False, thorough=False), [failure])
+
+    def _is_excused(self, step: Step, failure: Failure) -> bool:
+        owner = self._owner(step, failure)
+        return owner is not None and not self._known.is_draft(owner)
 
     def _credit(self, entries: Sequence[Entry], failure: Failure) -> Attribution:
         """A failure that needs a new finding to explain it belongs to that, whatever else is in it."""
@@ -89,7 +148,9 @@ class Triager:
             name, failure, by_mode, found.hit_rate, minimal, entry, [each.switch for each in culprits]
         )
         thorough = not self._clock.short_of_time()
-        layered = not self._clock.out_of_time() and (thorough or not culprits)  # a pass says more than a layer
+        layered = not self._clock.out_of_time() and (
+            thorough or not (culprits or family.audited)
+        )  # a pass says more than a layer
         finding = self.dossiers.new(diagnosis, blame=layered, thorough=thorough)
         tried = [Failure(subject, *each) for each in by_mode.items() if family.searched and not subject.patch]
         leads = [f for f in tried if f.mode in self._cheap_modes and f.mode not in modes and f.judgement.is_fault]
@@ -110,6 +171,8 @@ class Triager:
         self._known.drafts += [_with_wider_modes(entry), _with_wider_modes(drawn)]
         if found.failure.subject.source.long:
             self._known.drafts += self._for_long_programs(entry)
+        if family.audited and "error" in entry.verdicts:  # hundreds of operations pass through the same code
+            self._known.drafts.append(_with_wider_modes(entry).model_copy(update={"ops": ["*"], "traits": []}))
         if found.any_operation:
             verdicts = entry.verdicts if "error" in entry.verdicts else list(OUT_OF_STEP)
             self._known.drafts.append(_with_wider_modes(entry).model_copy(update={"ops": ["*"], "verdicts": verdicts}))

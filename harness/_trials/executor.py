@@ -85,8 +85,22 @@ class Executor:
         """In eager, unjudged and whatever the backend's table says. Raises Lost."""
         return self.pool.run(self._request(source, EAGER), source.world_size, patience)
 
+    def run_patched(self, subject: Subject) -> Outcome:
+        """In eager, and unjudged. Raises Lost."""
+        return self.pool.run(self._patched(subject, EAGER), subject.world_size, self._timeout)
+
     def trial(self, subject: Subject, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
         """With `reuse`, the function compiled for the last subject serves again if its source is the same."""
+        judgement = self._trial(subject, mode, rigour, reuse)
+        if not (subject.control and judgement.is_fault and rigour == "sure"):
+            return judgement
+        control = self._trial(replace(subject, source=subject.control), mode, "once", False)
+        if not control.is_fault and (control.verdict != "unsupported" or control.tried):
+            return judgement
+        reason = "it fails on plain tensors too, or differs there from the driver's torch"
+        return Judgement("unsupported", control.message, reason=reason, tried=False)
+
+    def _trial(self, subject: Subject, mode: str, rigour: Rigour, reuse: bool) -> Judgement:
         if reason := self.cannot_run(subject):
             return Judgement("unsupported", reason, reason=reason, tried=False)
         source, invalid = subject.source, subject.expected.must_reject
@@ -140,11 +154,15 @@ class Executor:
             long=source.long,
         )
 
+    def _patched(self, subject: Subject, mode: str, whole: bool = True, reuse: bool = False) -> Request:
+        request = self._request(subject.source, mode, whole, reuse)
+        request["patch"] = Patch(fixes=list(subject.patch.fixes), config=self.options.config(subject, mode))
+        return request
+
     def _settled(self, subject: Subject, mode: str, whole: bool, rigour: Rigour, reuse: bool) -> Judgement:
         """A hang, a death or a lost peer is the case's own only if it happens again on fresh workers."""
         source, expected = subject.source, self.expected(subject)
-        request = self._request(source, mode, whole, reuse)
-        request["patch"] = Patch(fixes=list(subject.patch.fixes), config=self.options.config(subject, mode))
+        request = self._patched(subject, mode, whole, reuse)
         request["awaited"] = list(expected.rejecting)
         needs_graph = mode != EAGER and (whole or (source.breaks_graph and source.traceable))
         doubts: list[Judgement] = []

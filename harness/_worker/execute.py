@@ -1,7 +1,6 @@
 """Runs one program's text on one rank and records what happened. It judges nothing."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import linecache
@@ -20,8 +19,9 @@ import torch
 import torch.distributed as dist
 
 from harness._backends.base import Backend
-from harness._program import prelude
+from harness._program import prelude, shards
 from harness._worker import flight, heap, user_values, wire
+from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
 from harness._worker.watching import Watcher
@@ -156,6 +156,7 @@ class Runner:
                 self._loaded = request, scope, program
                 return scope, program
         self._compiles = 0
+        clear_dtensor_caches()
         _watcher.watch(request["watches"])
         _batches.switch(request["long"] and bool(request["watches"]))
         if request["compile"]:
@@ -164,7 +165,7 @@ class Runner:
         module = sys.modules[name] = types.ModuleType(name)
         scope = vars(module)
         if not request["path"]:
-            scope |= {key: value for key, value in vars(prelude).items() if not key.startswith("__")}
+            scope |= {key: value for key, value in (vars(prelude) | vars(shards)).items() if not key.startswith("__")}
         else:
             # A user's file sees only its own names.
             scope |= {f"_{name}": getattr(user_values, name) for name in user_values.__all__}
@@ -186,7 +187,7 @@ class Runner:
 
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
-        return {name: value if isinstance(value, str) else _pack(*value) for name, value in snapshots.items()}
+        return {name: value if isinstance(value, str) else wire.pack(*value) for name, value in snapshots.items()}
 
 
 def _pending_collectives() -> int:
@@ -225,12 +226,6 @@ def _snapshot(value: Any) -> Any:
     if data.dtype == torch.bool and data.device.type != "xla":
         data = data.view(torch.uint8)  # a copy as bool would turn a stray byte 2 into 1
     return data.clone(memory_format=torch.contiguous_format), str(value.dtype), value.stride()
-
-
-def _pack(copy: torch.Tensor, dtype: str, stride: tuple[int, ...]) -> wire.Packed:
-    host = copy.cpu().resolve_conj().resolve_neg().contiguous()
-    data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
-    return {"dtype": dtype.removeprefix("torch."), "shape": tuple(host.shape), "stride": tuple(stride), "data": data}
 
 
 def _describe(error: BaseException) -> wire.Raised:

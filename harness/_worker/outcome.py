@@ -17,6 +17,7 @@ class Outcome:
     waited: float = 0.0
     suspended: bool = False  # a worker was found stopped by a signal
     spoiled: bool = False  # it cost the workers their lives
+    placements: dict[str, str] = field(default_factory=dict)  # that DTensors claimed, once their parts are joined
 
     @property
     def hit_from_outside(self) -> bool:

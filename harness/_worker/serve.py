@@ -21,6 +21,7 @@ from harness._backends.base import Backend
 from harness._program import prelude
 from harness._worker import flight, wire
 from harness._worker.activity import Activity
+from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.execute import Runner, count_cuda_graph_replays, count_graph_runs, why_not_compiling
 from harness._worker.patching import Patching
 from harness._worker.probe import run_preload
@@ -115,6 +116,7 @@ class _Rank:
         prelude.subgroup.cache_clear()
         prelude.own_part.cache_clear()
         prelude.mesh.cache_clear()
+        clear_dtensor_caches()
         dist.destroy_process_group()
         if self._closing:
             self._closing.join()  # groups that cannot close must not pile up

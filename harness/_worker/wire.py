@@ -1,5 +1,6 @@
 """The messages between driver and workers. They hold only built-in types, so any Python can read them."""
 
+import ctypes
 import pickle
 import re
 import socket
@@ -85,6 +86,12 @@ class Reply(TypedDict):
     error: Raised | None
     unfinished_work: bool  # this request left collectives that nothing waited for
     megabytes: int
+
+
+def pack(tensor: Any, dtype: str, stride: tuple[int, ...]) -> Packed:
+    host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
+    return {"dtype": dtype.removeprefix("torch."), "shape": tuple(host.shape), "stride": tuple(stride), "data": data}
 
 
 def send(connection: Connection, kind: str, body: Any = None) -> None:

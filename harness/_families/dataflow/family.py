@@ -43,9 +43,8 @@ class Dataflow(Family[Flow]):
             if unknown := [motif for motif in each.provoked_by if motif.partition(":")[0] not in MOTIFS]:
                 raise ConformError(f"{path}: pass.{name}: no graph is called {unknown[0]!r}; use {', '.join(MOTIFS)}")
 
-    @property
-    def operations(self) -> Collection[str]:
-        return self._catalog
+    def declares(self, op: str) -> bool:
+        return op in self._catalog
 
     def cases(self, space: Space) -> st.SearchStrategy[Subject]:
         drawn = flows(self._catalog, self._passes, space).filter(lambda flow: len(flow.calls) > 1)

@@ -1,0 +1,1 @@
+"""Operations on DTensors, held to the same operations on whole tensors. See docs/dtensor.md."""

@@ -1,0 +1,79 @@
+"""The record of a case. It holds its own code and values, so it runs whichever torch drew it."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from math import prod
+
+PREFIX = "dtensor."
+REPLICATE = "R"
+
+Placements = tuple[str, ...]  # one for each dimension of the mesh: R, S0, S1... or Psum, Pavg, Pmax, Pmin
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`values` are separated by spaces, and repeat to fill it."""
+
+    shape: tuple[int, ...]
+    values: str
+    placements: Placements = ()
+    dtype: str = "float32"
+    grad: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def resized(self, shape: tuple[int, ...]) -> "Operand":
+        return replace(self, shape=shape, values=" ".join(self.values.split()[: max(1, prod(shape))]))
+
+
+@dataclass(frozen=True)
+class Call:
+    """`code` is Python over the operands x0, x1... and the results y0, y1... of earlier calls.
+
+    If it ends in an expression, that is its result. The name `to` in it stands for the placements `to`.
+    """
+
+    op: str
+    code: str
+    to: Placements = ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(re.findall(r"\b[xy]\d+\b", self.code)))
+
+    def renamed(self, names: dict[str, str]) -> "Call":
+        return replace(self, code=re.sub(r"\b[xy]\d+\b", lambda name: names.get(name[0], name[0]), self.code))
+
+
+@dataclass(frozen=True)
+class Case:
+    """`incoming` places the gradients of the last call's results. Without it there is no backward pass."""
+
+    mesh: tuple[int, ...]
+    operands: tuple[Operand, ...]
+    calls: tuple[Call, ...]
+    incoming: Placements = ()
+
+    @property
+    def world_size(self) -> int:
+        return prod(self.mesh)
+
+    def operands_of(self, call: Call) -> list[Operand]:
+        return [self.operands[int(name[1:])] for name in call.names if name[0] == "x"]
+
+    def with_operands(self, operands: dict[int, Operand]) -> "Case":
+        return replace(self, operands=tuple(operands.get(at, each) for at, each in enumerate(self.operands)))
+
+    def without_calls(self, dropped: Collection[int] = ()) -> "Case":
+        """And without the operands that nothing uses. The rest are numbered again."""
+        kept = [at for at in range(len(self.calls)) if at not in dropped]
+        used = list(dict.fromkeys(name for at in kept for name in self.calls[at].names if name[0] == "x"))
+        names = {f"y{old}": f"y{new}" for new, old in enumerate(kept)} | {
+            old: f"x{new}" for new, old in enumerate(used)
+        }
+        operands = tuple(self.operands[int(name[1:])] for name in used)
+        incoming = self.incoming if any(each.grad for each in operands) else ()
+        return Case(self.mesh, operands, tuple(self.calls[at].renamed(names) for at in kept), incoming)

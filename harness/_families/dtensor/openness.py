@@ -1,0 +1,67 @@
+"""Watches a program run on whole tensors: which ATen ops it takes, and whether PyTorch leaves any result open."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from harness._program.nodes import Inapplicable
+
+# Which of several equal elements these pick is not documented.
+_RANKING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+_BOOKKEEPING = {"detach", "alias", "lift_fresh"}
+
+
+class Trace(TorchDispatchMode):
+    """Of the forward pass only: under a dispatch mode, the backward pass of `sgn` crashes torch 2.13."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+        self.eps = 0.0  # of the coarsest float among the results
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result, name = op(*arguments, **(keywords or {})), op.overloadpacket.__name__
+        given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | (keywords or {})
+        if torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p", "attention" not in name):
+            raise Inapplicable("it draws random numbers")
+        if name in _RANKING and len(op._schema.returns) > 1 and _has_ties(given):
+            raise Inapplicable("it picks among equal elements, or leaves their order open")
+        if _writes_twice(name.rstrip("_"), given):
+            raise Inapplicable("it writes twice to one place")
+        self.ops += [op] * (name not in _BOOKKEEPING)
+        for each in tree_leaves(result):
+            if isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex()):
+                self.eps = max(self.eps, torch.finfo(each.dtype).eps)
+        return result
+
+
+def _has_ties(given: Mapping[str, Any]) -> bool:
+    if given.get("sorted") is False:
+        return True
+    if given.get("stable") or not given["self"].dim():
+        return False
+    ordered = given["self"].double().nan_to_num().movedim(given.get("dim", -1), -1).sort().values
+    return bool((ordered[..., 1:] == ordered[..., :-1]).any())
+
+
+def _writes_twice(name: str, given: Mapping[str, Any]) -> bool:
+    overwrites = name in ("scatter", "index_put", "_index_put_impl", "index_copy", "put")
+    if not overwrites or given.get("accumulate") or given.get("reduce") or "value" in given:
+        return False
+    counts, index = torch.zeros(given["self"].shape), given.get("index")
+    if name == "scatter":
+        counts.scatter_add_(given["dim"], given["index"], torch.ones(given["index"].shape))
+    elif index is None:
+        torch.ops.aten.index_put_(counts, given["indices"], torch.ones(()), True)
+    elif name == "put":
+        counts.put_(index, torch.ones(index.shape), True)
+    else:
+        return bool(index.unique().numel() < index.numel())
+    return bool((counts > 1).any())

@@ -1,0 +1,109 @@
+"""The search of DTensor's operations. They share its time by what their cases still turn up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness import _weights as weights
+from harness._families.base import Family, Space
+from harness._families.subject import Subject
+from harness._modes import EAGER, uses_inductor
+from harness._search.draws import MOST_BARREN_BATCHES, batch
+from harness._search.turn import Turn
+from harness._settings import Plan
+
+_Key = tuple[object, ...]
+
+
+class Novelty:
+    """What the cases so far have exercised: which ATen ops, on what, and how DTensor then placed the results."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[_Key] = Counter()
+        self._drawn: Counter[str] = Counter()  # by operation, as the next
+        self._gained: dict[str, float] = defaultdict(float)
+        self._compiled: Counter[_Key] = Counter()
+        self.passed: dict[int, dict[_Key, Subject]] = defaultdict(dict)  # by world size, the latest of each kind
+
+    def wanted(self, ops: Sequence[str]) -> list[str]:
+        """Each operation gets cases in proportion to what one has gained on average, after a first for all."""
+
+        def worth(op: str) -> float:
+            return (weights.BENEFIT_OF_DOUBT + self._gained[op]) / self._drawn[op] ** 2 if self._drawn[op] else 1e9
+
+        chosen = sorted(ops, key=worth, reverse=True)[: weights.OPERATIONS_WANTED]
+        return chosen
+
+    def count_draw(self, op: str) -> None:
+        self._drawn[op] += 1
+
+    def record(self, family: Family[Any], turn: Turn) -> None:
+        subject, judgement = turn.subject, turn.judgement
+        if judgement is None or judgement.verdict == "unsupported" or not subject.telling:
+            return
+        placed, results = tuple(family.placed(subject.case)), tuple(sorted({*judgement.outcome.placements.values()}))
+        keys: list[_Key] = [(subject.covers, subject.source.function), (subject.covers, subject.dtype)]
+        keys += [(subject.covers, placed), (subject.covers, placed, results)]
+        gain = sum(1 / (1 + self._seen[key]) for key in keys) / len(keys)
+        self._seen.update(keys)
+        self._gained[subject.op] += gain * (1 if judgement.verdict in ("pass", "wrong") else weights.DOOMED)
+        if judgement.verdict == "pass":
+            self.passed[subject.world_size][subject.covers, judgement.outcome.placements.get("result")] = subject
+
+    def earlier(self, world_size: int) -> list[Subject]:
+        """To go on from: the latest of each placement of a result, and as many of any."""
+        passed = list(self.passed[world_size].items())
+        by_placement = {key[1]: subject for key, subject in passed}
+        return [*by_placement.values(), *(subject for _, subject in passed[-len(by_placement) :])]
+
+    def to_compile(self, family: Family[Any], world_size: int, ops: Sequence[str], mode: str) -> Subject | None:
+        """Of the cases that passed in eager, one whose ops and placements this kind of mode has seen least."""
+
+        def keys(subject: Subject) -> list[_Key]:
+            return [(uses_inductor(mode), each) for each in (subject.op, *subject.covers, *family.placed(subject.case))]
+
+        own, done = set(ops), self._compiled
+        fresh = [each for each in self.passed[world_size].values() if each.op in own and not done[mode, each.id]]
+        latest = fresh[-weights.CANDIDATES :]
+        best = max(latest, key=lambda each: sum(1 / (1 + done[k]) for k in keys(each)) / len(keys(each)), default=None)
+        if best:
+            done.update([(mode, best.id), *keys(best)])
+        return best
+
+
+class PlacementSearch:
+    """The cases of one item."""
+
+    def __init__(self, plan: Plan, family: Family[Any], space: Space, ops: Sequence[str], novelty: Novelty) -> None:
+        self._plan, self._family, self._space, self._ops, self._novelty = plan, family, space, ops, novelty
+        self._barren = 0
+        self._drawn = self._draw()
+
+    def is_spent(self, mode: str) -> bool:
+        return self._barren >= MOST_BARREN_BATCHES * len(self._ops)
+
+    def screen(self) -> Iterator[Turn]:
+        if subject := next(self._drawn, None):
+            yield (turn := Turn(subject, EAGER))
+            self._novelty.record(self._family, turn)
+
+    def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:
+        if EAGER not in self._plan.modes:
+            yield from (Turn(subject, mode) for subject in [next(self._drawn, None)] if subject)
+        elif subject := self._novelty.to_compile(self._family, self._space.world_size, self._ops, mode):
+            yield Turn(subject, mode)
+        else:
+            yield from self.screen()
+
+    def _draw(self) -> Iterator[Subject]:
+        seen, novelty, size, number = set[str](), self._novelty, self._space.world_size, 0
+        while not self.is_spent(EAGER):
+            wanted, number = novelty.wanted(self._ops), number + 1
+            space = replace(self._space, wanted=wanted, earlier=novelty.earlier(size))
+            drawn = batch(self._family.cases(space), f"{self._plan.seed} {self._ops[0]} {size} {number}", seen)
+            self._barren = 0 if drawn else self._barren + 1
+            # The first is always drawn, so counting it moves on from an operation that gives no case.
+            for op in [*(each.op for each in drawn), *({wanted[0]} - {each.op for each in drawn})]:
+                novelty.count_draw(op)
+            yield from drawn

@@ -1,0 +1,89 @@
+"""Triage by sharding rule: a failure on DTensors belongs to the step at which it went wrong, whatever called that."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from harness._families.dtensor.audit import Step, faulty_steps, recorded
+from harness._modes import EAGER
+from harness._patterns import all_hold
+from harness._run.torchrun import Lost
+from harness._triage.failure import Failure
+from harness._triage.identity import as_id
+from harness._triage.known import Entry
+from harness._trials.executor import Executor
+
+_HARMS = {
+    "value": "gives wrong values",
+    "misfit": "gives parts that are not what it claims",
+    "copy": "copies where a view is due, so a write is lost,",
+    "raises": "raises",
+}
+_OPERANDS = {  # the first that a step has names its finding
+    "partial": "a Partial operand",
+    "masked": "a masked Partial operand",
+    "strided": "strided shards",
+    "uneven": "uneven shards",
+    "shard": "a sharded operand",
+    "replicate": "replicated operands",
+}
+
+
+def audit(executor: Executor, failure: Failure) -> list[Step]:
+    """The steps that go wrong in eager. A rank that hangs or dies tells of none."""
+    subject = failure.subject
+    if failure.judgement.verdict in ("wrong", "error") and failure.mode == EAGER:
+        with suppress(Lost):
+            outcome = executor.run_patched(replace(subject, source=recorded(subject.source)))
+            steps = faulty_steps(outcome, subject.world_size)
+            raised = failure.judgement.verdict == "error"
+            # An error is the fault of the step that raised it, unless another has handed that one nonsense.
+            return [step for step in steps if (step.harm in ("raises", "misfit") if raised else step.harm != "raises")]
+    return []
+
+
+def covers(entry: Entry, step: Step, failure: Failure) -> bool:
+    named = any(fnmatchcase(name, glob) for name in (step.op, step.rule) for glob in entry.where)
+    if not (named and entry.covers_mode(EAGER) and all_hold(entry.step, step.traits)):
+        return False
+    if not entry.covers_calls(failure.subject.traits):
+        return False
+    if step.harm == "raises":
+        return "error" in entry.verdicts and bool(re.search(entry.error, failure.judgement.detail))
+    return "wrong" in entry.verdicts
+
+
+def operands(step: Step) -> str:
+    return next((kind for kind in _OPERANDS if f"placed={kind}" in step.traits), "replicate")
+
+
+def finding_id(step: Step, failure: Failure) -> str:
+    detail = re.sub(r"\W+", "_", failure.judgement.signature)[:40] if step.harm == "raises" else operands(step)
+    return as_id("-".join(["dtensor", step.rule.removeprefix("aten.").strip("_"), step.harm, detail.strip("_")]))
+
+
+def title(step: Step, failure: Failure) -> str:
+    return f"{step.op} {_HARMS[step.harm]} on {_OPERANDS[operands(step)]}, as in {failure.subject.op}"
+
+
+def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
+    """A draft of the case's entry, for its step."""
+    traits = [f"harm={step.harm}", f"placed={operands(step)}"]
+    own = {"title": title(step, failure), "ops": ["dtensor.*"], "traits": [], "trigger": [], "symptoms": []}
+    verdicts = ["error"] if step.harm == "raises" else list(dict.fromkeys([*entry.verdicts, "wrong"]))
+    return entry.model_copy(update=own | {"where": [step.op], "step": traits, "verdicts": verdicts, "backends": []})
+
+
+def grouping(entry: Entry, steps: Sequence[Step]) -> list[Entry]:
+    """Drafts that take in the other operations of these steps' rules. An error's words say enough of its operands."""
+    return [
+        entry.model_copy(
+            update={
+                "where": [step.rule],
+                "step": [f"harm={step.harm}", *[f"placed={operands(step)}"] * (step.harm != "raises")],
+            }
+        )
+        for step in steps
+    ]

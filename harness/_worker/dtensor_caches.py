@@ -1,0 +1,28 @@
+"""Empties what DTensor remembers of earlier cases.
+
+Its caches hold meshes, whose groups may be gone, and a fault in their keys would show in a case whose repro passes.
+"""
+
+import sys
+from contextlib import suppress
+from operator import attrgetter
+
+import torch
+
+_PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
+_CLEARERS = (  # each release has some of them
+    f"{_PROPAGATOR}.propagate_op_sharding.cache_clear",
+    f"{_PROPAGATOR}._propagate_tensor_meta_cached.cache_clear",
+    f"{_PROPAGATOR}._propagate_tensor_meta.cache_clear",
+    "_redistribute._gen_transform_infos.cache_clear",
+    "_redistribute.clear_redistribute_planner_cache",
+    "_collective_utils.MeshTopoInfo.build_from_mesh.cache_clear",
+)
+
+
+def clear_dtensor_caches() -> None:
+    if package := sys.modules.get("torch.distributed.tensor"):
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
+        for clearer in _CLEARERS:
+            with suppress(AttributeError):
+                attrgetter(clearer)(package)()

@@ -1,0 +1,115 @@
+"""Records each step that DTensor takes in a program, with its operands and results, for the driver to check."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.distributed.tensor import DTensor, _dispatch, _redistribute
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness._program.shards import local_parts
+
+REDISTRIBUTE = "redistribute"
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def recording(observe: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
+    """In place of its own values, `observe` gives `steps` and their tensors, up to any error."""
+
+    def record(*arguments: Any) -> dict[str, Any]:
+        recorder = _Recorder()
+        with ExitStack() as stack:
+            for module in (_dispatch, _redistribute):
+                watched = functools.partial(recorder.redistribute, module.redistribute_local_tensor)
+                stack.enter_context(patch.object(module, "redistribute_local_tensor", watched))
+            try:
+                with recorder:
+                    observe(*arguments)
+            except Exception:
+                if not any(step["raised"] for step in recorder.steps):
+                    raise
+        return recorder.seen | {"steps": recorder.steps}
+
+    return record
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[dict[str, Any]] = []  # in the order in which they ended
+        self.seen: dict[str, Any] = {}
+        self._count, self._keeping = 0, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        operands = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, DTensor)]
+        if not operands or self._keeping:
+            return op(*arguments, **keywords)
+        with self._step(str(op), _rule(op), (arguments, keywords)) as step:
+            result = op(*arguments, **keywords)
+            step["gives"] = self._keep((result, (arguments, keywords) if op._schema.is_mutable else ()))
+            views = [each for each in tree_leaves(result) if isinstance(each, DTensor)] if op.is_view else []
+            step["copied"] = not all(_share_memory(view, operands[0]) for view in views)
+        return result
+
+    def redistribute(self, original: Any, local: Any, before: Any, after: Any, **keywords: Any) -> Any:
+        if self._keeping or before.tensor_meta is None or before.placements == after.placements:
+            return original(local, before, after, **keywords)
+        with self._step(REDISTRIBUTE, REDISTRIBUTE, ((_wrapped(local, before, before),), {})) as step:
+            result = original(local, before, after, **keywords)
+            step["gives"] = self._keep((_wrapped(result, after, before), ()))
+        return result
+
+    @contextmanager
+    def _step(self, op: str, rule: str, takes: Any) -> Iterator[dict[str, Any]]:
+        step = {"op": op, "rule": rule, "takes": self._keep(takes), "gives": "", "copied": False, "raised": True}
+        step |= {"backward": torch._C._current_graph_task_id() >= 0, "first_inner": len(self.steps)}
+        try:
+            yield step
+            step["raised"] = False
+        finally:
+            self.steps.append(step)
+
+    def _keep(self, values: Any) -> str:
+        """As Python, in which each tensor goes by its name in `seen`."""
+
+        def name(tensor: torch.Tensor) -> _Name:
+            self._count += 1
+            # Reading a masked Partial uses up its mask.
+            masked = "Mask" in str(getattr(tensor, "placements", ""))
+            self.seen |= local_parts({f"t{self._count}": "masked" if masked else tensor})
+            return _Name(f"t{self._count}")
+
+        self._keeping = True
+        try:
+            return repr(tree_map_only(torch.Tensor, name, values))
+        finally:
+            self._keeping = False
+
+
+def _wrapped(local: Any, spec: Any, like: Any) -> DTensor:
+    meta = like.tensor_meta._replace(dtype=local.dtype)
+    return DTensor(local.detach(), spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
+
+
+def _share_memory(view: DTensor, base: DTensor) -> bool:
+    return not view._local_tensor.numel() or torch._C._is_alias_of(view._local_tensor, base._local_tensor)
+
+
+def _rule(op: Any) -> str:
+    """The name of the function that places the op's results. Empty if DTensor derives it from a decomposition."""
+    dispatcher = DTensor._op_dispatcher
+    names = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+    tables = [dispatcher._custom_op_handlers, *(getattr(dispatcher.sharding_propagator, name, {}) for name in names)]
+    function = next((table[op] for table in tables if op in table), None)
+    while hasattr(function, "func"):
+        function = function.func  # type: ignore[union-attr]
+    return str(getattr(function, "__qualname__", "")).partition(".")[0]
