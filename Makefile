@@ -90,6 +90,7 @@ upgrade: $(READY)
 mutants: $(READY)
 	$(BIN)/python benchmarks/mutants.py --families collective --profile $(PROFILE) $(ARGS)
 	$(BIN)/python benchmarks/pass_mutants.py $(ARGS)
+	$(BIN)/python benchmarks/rule_mutants.py $(ARGS)
 	$(BIN)/python benchmarks/hiding.py
 
 bench: $(READY)
