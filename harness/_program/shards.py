@@ -27,6 +27,8 @@ def placed(whole: Any, mesh: Any, *placements: Any) -> Any:
         elif placement.is_partial():
             turn = ((torch.arange(local.numel()) + at) % ranks).view(local.shape).to(local)
             offset = {"max": -turn, "min": turn}.get(placement.reduce_op, 2 * turn + 1 - ranks)
+            if local.is_floating_point():  # parts far larger than their sum would drown it in rounding
+                offset = offset * (1.25 / max(1, ranks - 1)) * local.abs().nan_to_num(0, 0, 0)
             local = (local.masked_fill(turn > 0, 0) if placement.reduce_op == "sum" else local) + offset
     local = local.clone(memory_format=torch.contiguous_format)
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
@@ -89,6 +91,8 @@ def joined(parts: Any, how: Any, sizes: Any, shape: Any, rank: int, exact: bool)
         return inner[rank // step]
     stacked = torch.stack(inner)
     stacked = stacked.double() if stacked.is_floating_point() else stacked
+    if stacked.is_complex() and how[0] in ("max", "min"):
+        raise ValueError("complex numbers have no order")
     reduction = {"avg": "sum", "max": "amax", "min": "amin", "product": "prod"}.get(how[0], how[0])
     reduced = getattr(stacked, reduction)(0)
     return (reduced / sizes[0] if how[0] == "avg" else reduced).to(parts[0].dtype)

@@ -1,7 +1,6 @@
 """Triage by sharding rule: a failure on DTensors belongs to the step at which it went wrong, whatever called that."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from harness._triage.identity import as_id
 from harness._triage.known import Entry
 from harness._trials.executor import Executor
 
+_FEWEST_LETTERS = 16
 _HARMS = {
     "value": "gives wrong values",
     "misfit": "gives parts that are not what it claims",
@@ -60,8 +60,14 @@ def operands(step: Step) -> str:
 
 
 def finding_id(step: Step, failure: Failure) -> str:
-    detail = re.sub(r"\W+", "_", failure.judgement.signature)[:40] if step.harm == "raises" else operands(step)
-    return as_id("-".join(["dtensor", step.rule.removeprefix("aten.").strip("_"), step.harm, detail.strip("_")]))
+    return as_id("-".join(["dtensor", step.op.removeprefix("aten.").strip("_"), step.harm, operands(step)]))
+
+
+def words(failure: Failure) -> str:
+    """A pattern for an error's own words, whichever op it names. Empty if they are too few to tell it by."""
+    message = re.sub(r"\baten[.:][\w.:]+", "0", failure.judgement.message)
+    signature = replace(failure.judgement, message=message).signature
+    return re.sub(r"([.^$*+?|])", r"\\\1", signature) if len(signature) >= _FEWEST_LETTERS else ""
 
 
 def title(step: Step, failure: Failure) -> str:
@@ -73,17 +79,14 @@ def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
     traits = [f"harm={step.harm}", f"placed={operands(step)}"]
     own = {"title": title(step, failure), "ops": ["dtensor.*"], "traits": [], "trigger": [], "symptoms": []}
     verdicts = ["error"] if step.harm == "raises" else list(dict.fromkeys([*entry.verdicts, "wrong"]))
+    own["error"] = words(failure) or entry.error
     return entry.model_copy(update=own | {"where": [step.op], "step": traits, "verdicts": verdicts, "backends": []})
 
 
-def grouping(entry: Entry, steps: Sequence[Step]) -> list[Entry]:
-    """Drafts that take in the other operations of these steps' rules. An error's words say enough of its operands."""
-    return [
-        entry.model_copy(
-            update={
-                "where": [step.rule],
-                "step": [f"harm={step.harm}", *[f"placed={operands(step)}"] * (step.harm != "raises")],
-            }
-        )
-        for step in steps
-    ]
+def grouping(entry: Entry, step: Step, failure: Failure) -> list[Entry]:
+    """Drafts that take in whatever else this step's rule does to such operands, and any error in the same words."""
+    traits = [f"harm={step.harm}", f"placed={operands(step)}"]
+    drafts = [entry.model_copy(update={"where": [step.rule], "step": traits, "error": "."})]
+    if step.harm == "raises" and words(failure):
+        drafts.append(entry.model_copy(update={"where": ["*"], "step": traits[:1], "error": words(failure)}))
+    return drafts

@@ -90,7 +90,7 @@ class Triager:
         failure, step = found.failure, same_step(found.failure) or drawn
         name = rules.finding_id(step, failure)
         entry = rules.narrowed(identity.draft_entry(family, name, failure, [EAGER], self._plan), step, failure)
-        self._known.drafts += rules.grouping(entry, [step, drawn])
+        self._known.drafts += [*rules.grouping(entry, step, failure), *rules.grouping(entry, drawn, seen)]
         if name in self._reported:
             return Attribution(name)
         self._reported.add(name)

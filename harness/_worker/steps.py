@@ -55,7 +55,7 @@ class _Recorder(TorchDispatchMode):
             return op(*arguments, **keywords)
         with self._step(str(op), _rule(op), (arguments, keywords)) as step:
             result = op(*arguments, **keywords)
-            step["gives"] = self._keep((result, (arguments, keywords) if op._schema.is_mutable else ()))
+            step["gives"] = self._keep((result, (arguments, keywords)))  # not every op that writes says so
             views = [each for each in tree_leaves(result) if isinstance(each, DTensor)] if op.is_view else []
             step["copied"] = not all(_share_memory(view, operands[0]) for view in views)
         return result

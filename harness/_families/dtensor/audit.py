@@ -55,7 +55,8 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
     copies: list[Step] = []
     found: dict[int, Step] = {}
     for at, step in enumerate(logs[rank]):
-        harm = "raises" if step["raised"] else _harm(step, values)
+        told = {log[at]["gives"]: log[at] for log in logs if at < len(log) and not log[at]["raised"]}  # numbers may differ
+        harm = "raises" if step["raised"] else max(_harm(each, values) for each in told.values())
         if harm and not any(inner >= step["first_inner"] for inner in found):
             found[at] = _described(step, harm, parts[rank])
         if harm in ("raises", "misfit"):
@@ -93,7 +94,7 @@ def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
         if step["op"] == _REDISTRIBUTE:
             wanted = takes[0][0], ()
         else:
-            wanted = _op(step)(*takes[0], **takes[1]), takes if _op(step)._schema.is_mutable else ()
+            wanted = _op(step)(*takes[0], **takes[1]), takes
         pairs = zip(tree_leaves(gives), tree_leaves(wanted), strict=True)
         return "" if all(_close(*pair, max(sizes)) for pair in pairs) else "value"
     return ""
@@ -111,7 +112,9 @@ def _size(tensor: torch.Tensor) -> float:
 def _close(seen: Any, wanted: Any, operands: float) -> bool:
     """Loosely: a step must not be blamed for its rounding."""
     if not (isinstance(seen, torch.Tensor) and isinstance(wanted, torch.Tensor)):
-        return isinstance(seen, str | float) or seen is None or wanted is None or bool(seen == wanted)
+        if isinstance(seen, float):
+            return _close(torch.tensor(seen), torch.tensor(wanted, dtype=torch.float32), operands)
+        return isinstance(seen, str) or seen is None or wanted is None or bool(seen == wanted)
     if (seen.shape, seen.dtype) != (wanted.shape, wanted.dtype):
         return False
     if not (seen.is_floating_point() or seen.is_complex()):

@@ -108,12 +108,12 @@ class Oracle:
             self.aliasing.add(at)
 
     def _nudged(self, operand: Operand, made: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-        """The parts of a Partial are larger than their sum, by up to the number of ranks, and round as such."""
+        """The parts of a Partial are about twice as large as their sum, and round as such."""
         if not operand.is_float:
             return made
-        parts = self._case.world_size * any(each[0] == "P" for each in operand.placements)
+        growth = 2 ** sum(each[0] == "P" for each in operand.placements)
         signs = torch.randint(2, made.shape, generator=random) * 2 - 1
-        return (made + self._eps * signs * (made.double().abs().nan_to_num(0, 0, 0) + parts)).to(made.dtype)
+        return (made.double() * (1 + self._eps * growth * signs.double())).to(made.dtype)
 
     def _expected(self, name: str, others: Sequence[Values]) -> Expected | None:
         value, makers = self.values[name], (len(self._case.calls) - 1,)
