@@ -103,6 +103,7 @@ CHAINED = 0.25  # the first operand is the result of earlier calls
 
 OPERATIONS_WANTED = 10  # those in most need, from which a batch of cases is drawn
 BENEFIT_OF_DOUBT = 0.5  # the gain that an operation starts with: half a case in which all is new
+USUAL_SECONDS = 0.06  # under a budget, a case that takes longer counts as several
 POOLS = 4  # items at each world size, for jobs and shards to divide
 QUICK_POOLED = {"eager": 1200, "traced": 16, "inductor": 2}  # cases in a run without a budget
 POOLED_TIME = 0.12  # of an untraced collective's time, for each operation: together about a fifth of a whole run

@@ -1,5 +1,6 @@
 """The search of DTensor's operations. They share its time by what their cases still turn up."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,9 @@ _Key = tuple[object, ...]
 class Novelty:
     """What the cases so far have exercised: which ATen ops, on what, and how DTensor then placed the results."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, timed: bool) -> None:
+        self._timed = timed
+        self._spent: dict[str, float] = defaultdict(float)  # seconds beyond those of a usual case
         self._seen: Counter[_Key] = Counter()
         self._drawn: Counter[str] = Counter()  # by operation, as the next
         self._gained: dict[str, float] = defaultdict(float)
@@ -27,19 +30,20 @@ class Novelty:
         self.passed: dict[int, dict[_Key, Subject]] = defaultdict(dict)  # by world size, the latest of each kind
 
     def wanted(self, ops: Sequence[str]) -> list[str]:
-        """Each operation gets cases in proportion to what one has gained on average, after a first for all."""
+        """Each operation gets time in proportion to what one has gained on average, after a first for all."""
 
         def worth(op: str) -> float:
-            return (weights.BENEFIT_OF_DOUBT + self._gained[op]) / self._drawn[op] ** 2 if self._drawn[op] else 1e9
+            drawn, cost = self._drawn[op], self._drawn[op] + self._spent[op] / weights.USUAL_SECONDS
+            return (weights.BENEFIT_OF_DOUBT + self._gained[op]) / drawn / cost if drawn else math.inf
 
-        chosen = sorted(ops, key=worth, reverse=True)[: weights.OPERATIONS_WANTED]
-        return chosen
+        return sorted(ops, key=worth, reverse=True)[: weights.OPERATIONS_WANTED]
 
     def count_draw(self, op: str) -> None:
         self._drawn[op] += 1
 
     def record(self, family: Family[Any], turn: Turn) -> None:
         subject, judgement = turn.subject, turn.judgement
+        self._spent[subject.op] += max(0.0, turn.seconds - weights.USUAL_SECONDS) * self._timed
         if judgement is None or judgement.verdict == "unsupported" or not subject.telling:
             return
         placed, results = tuple(family.placed(subject.case)), tuple(sorted({*judgement.outcome.placements.values()}))

@@ -70,7 +70,7 @@ class Scheduler:
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
         self._tally: Tally | None = None
-        self._novelty = Novelty()
+        self._novelty = Novelty(timed=True)
         self.coverage: dict[str, Coverage] = {}  # by operation
 
     def turns(self, item: Item) -> Iterator[Turn]:
@@ -97,7 +97,8 @@ class Scheduler:
         """Without a budget an item's cases must not depend on which items ran before it, here or elsewhere."""
         plan, family, op = self._plan, self._families[item.family], item.target.op
         if item.pool:
-            return PlacementSearch(plan, family, space, item.pool, self._novelty if plan.budget else Novelty())
+            novelty = self._novelty if plan.budget else Novelty(timed=False)
+            return PlacementSearch(plan, family, space, item.pool, novelty)
         if item.target.long:
             if not (self._tally and plan.budget):
                 self._tally = Tally(self._foresight.passes, self._foresight.available_passes, plan)

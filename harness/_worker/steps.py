@@ -21,8 +21,17 @@ class _Name(str):
         return str(self)
 
 
-def recording(observe: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
-    """In place of its own values, `observe` gives `steps` and their tensors, up to any error."""
+def recording(each_round: Callable[..., Any], observe: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
+    """In place of its own values, `observe` gives `steps` and their tensors, up to any error.
+
+    That is raised only afterwards, so that the driver does not wait for ranks that it has stranded.
+    """
+    errors: list[Exception] = []
+
+    def rounds(*arguments: Any) -> Iterator[Any]:
+        yield from each_round(*arguments)
+        if errors:
+            raise errors.pop()
 
     def record(*arguments: Any) -> dict[str, Any]:
         recorder = _Recorder()
@@ -33,12 +42,13 @@ def recording(observe: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
             try:
                 with recorder:
                     observe(*arguments)
-            except Exception:
+            except Exception as error:
                 if not any(step["raised"] for step in recorder.steps):
                     raise
+                errors.append(error)
         return recorder.seen | {"steps": recorder.steps}
 
-    return record
+    return rounds, record
 
 
 class _Recorder(TorchDispatchMode):

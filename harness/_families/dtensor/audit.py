@@ -22,7 +22,7 @@ from harness._program.traits import dtype_traits
 from harness._worker.outcome import Outcome
 
 _REDISTRIBUTE = "redistribute"
-_RECORDING = "\nfrom harness._worker.steps import recording\nobserve = recording(observe)\n"
+_RECORDING = "\nfrom harness._worker.steps import recording\neach_round, observe = recording(each_round, observe)\n"
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from harness._families.subject import Subject
 from harness._program.forms import Expectation
 from harness._program.nodes import Inapplicable, Refusal
 from harness._program.traits import dtype_traits
+from harness._worker.planning import GAVE_UP
 
 _ADAPTER = TypeAdapter(Case)
 _DOC = "https://docs.pytorch.org/docs/stable/distributed.tensor.html"
@@ -33,7 +34,7 @@ class DTensors(Family[Case]):
     def __init__(self, cases_folder: Path) -> None:
         catalog, self._path = load_catalog(cases_folder), cases_folder / FILE
         self._catalog, self._library = catalog or Catalog(), catalog and Library(catalog)
-        self._refusals = tuple(Refusal(each.reason, each.error) for each in self._catalog.refusal)
+        self._refusals = (*(Refusal(e.reason, e.error) for e in self._catalog.refusal), Refusal(GAVE_UP, GAVE_UP))
 
     @cached_property
     def targets(self) -> Mapping[str, Target]:  # type: ignore[override]
