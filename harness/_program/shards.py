@@ -90,7 +90,8 @@ def joined(parts: Any, how: Any, sizes: Any, shape: Any, rank: int, exact: bool)
             raise ValueError("its replicas differ")
         return inner[rank // step]
     stacked = torch.stack(inner)
-    stacked = stacked.double() if stacked.is_floating_point() else stacked
+    if stacked.is_floating_point() or stacked.is_complex():
+        stacked = stacked.to(torch.complex128 if stacked.is_complex() else torch.float64)
     if stacked.is_complex() and how[0] in ("max", "min"):
         raise ValueError("complex numbers have no order")
     reduction = {"avg": "sum", "max": "amax", "min": "amin", "product": "prod"}.get(how[0], how[0])

@@ -6,32 +6,19 @@ from dataclasses import dataclass
 import pandas as pd
 
 from harness._modes import MODES
+from harness._report.cells import CELL_KINDS, Cell, cells_by
+from harness._report.placements import Row, placement_rows
 from harness._store.records import Finding, Note, Reach
 
-# A cell shows the first of these that it holds: (key, symbol, meaning).
-CELL_KINDS = (
-    ("new", "✕", "new finding"),
-    ("unknown", "?", "could not be judged"),
-    ("known", "△", "known fault"),
-    ("pass", "✓", "passed"),
-    ("graph-break", "≈", "right, with graph breaks"),
-    ("unsupported", "∅", "unsupported"),
-)
-
-
-@dataclass(frozen=True)
-class Cell:
-    kind: str
-    symbol: str
-    meaning: str
-    count: int  # of that kind
-    total: int
+ALL_DTENSORS = "dtensor.*"
+_MOST_NAMED = 45  # operations, for one reason
 
 
 @dataclass(frozen=True)
 class Coverage:
     columns: list[tuple[str, int]]  # mode and world size
     rows: dict[str, list[Cell | None]]
+    placements: list[Row]
     unsupported: pd.DataFrame
     graph_breaks: pd.DataFrame
     unknown: pd.DataFrame
@@ -47,8 +34,9 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
     is_known = frame["finding"].isin(known)
     kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
     kinds = kinds.mask(frame["finding"].notna(), "new").mask(is_known, "known")
-    counts = frame.assign(kind=kinds).groupby(["op", "mode", "world_size", "kind"]).size().unstack(fill_value=0)
-    cells = {key: _cell(row) for key, row in zip(counts.index, counts.to_dict("records"), strict=True)}
+    placed = frame["placed"] != ""  # hundreds of operations, which have a table of their own
+    judged = frame.assign(kind=kinds)
+    cells = cells_by(judged.assign(op=frame["op"].mask(placed, ALL_DTENSORS)), ["op", "mode", "world_size"])
     columns = sorted({(mode, size) for _, mode, size in cells}, key=lambda c: (MODES.index(c[0]), c[1]))
     rows = {op: [cells.get((op, *column)) for column in columns] for op in sorted({op for op, _, _ in cells})}
 
@@ -58,6 +46,7 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
     return Coverage(
         columns=columns,
         rows=rows,
+        placements=placement_rows(judged[placed]),
         unsupported=_reasons(frame[kinds == "unsupported"]),
         graph_breaks=_reasons(frame[kinds == "graph-break"]),
         unknown=_reasons(frame[kinds == "unknown"]),
@@ -95,16 +84,15 @@ def _compiled(reaches: Sequence[Reach]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["operation", "compiled", "of", "the rest"])
 
 
-def _cell(counts: dict[object, int] | dict[str, int]) -> Cell:
-    kind, symbol, meaning = next(each for each in CELL_KINDS if counts.get(each[0]))
-    return Cell(kind, symbol, meaning, counts[kind], sum(counts.values()))
-
-
 def _reasons(frame: pd.DataFrame) -> pd.DataFrame:
     said = frame["message"].astype(str).str.replace(r" \(.*", "", regex=True).str.slice(0, 160)
     allowed = frame["reason"].astype(str)
     reasons = said.where(allowed.eq("") | allowed.eq(frame["message"]), allowed + ": " + said).rename("reason")
-    grouped = frame.groupby(reasons).agg(
-        cases=("op", "size"), operations=("op", lambda ops: ", ".join(sorted(set(ops))))
-    )
+    reasons = reasons.mask((frame["placed"] != "") & allowed.ne(""), allowed)  # DTensor's messages name the op
+    grouped = frame.groupby(reasons).agg(cases=("op", "size"), operations=("op", _named))
     return grouped.sort_values("cases", ascending=False).head(40).reset_index()
+
+
+def _named(ops: "pd.Series[str]") -> str:
+    names = sorted(set(ops))
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)

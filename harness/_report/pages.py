@@ -12,7 +12,9 @@ import pandas as pd
 from markupsafe import Markup
 
 from harness._modes import VERDICTS
-from harness._report.coverage import CELL_KINDS, Coverage
+from harness._report import placements
+from harness._report.cells import CELL_KINDS
+from harness._report.coverage import Coverage
 from harness._report.wording import BASES, plural, printable, run_label, verdict_sentence
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
@@ -50,6 +52,7 @@ def report_page(
         hits=frame["finding"].value_counts().to_dict(),
         coverage=coverage,
         kinds=CELL_KINDS,
+        placed=placements,
         bases=BASES,
         verdicts=VERDICTS,
         repros=repros,

@@ -13,6 +13,7 @@ from harness._triage.failure import Failure
 from harness._triage.identity import as_id
 from harness._triage.known import Entry
 from harness._trials.executor import Executor
+from harness._worker.wire import DECOMPOSITION
 
 _FEWEST_LETTERS = 16
 _HARMS = {
@@ -86,7 +87,9 @@ def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
 def grouping(entry: Entry, step: Step, failure: Failure) -> list[Entry]:
     """Drafts that take in whatever else this step's rule does to such operands, and any error in the same words."""
     traits = [f"harm={step.harm}", f"placed={operands(step)}"]
-    drafts = [entry.model_copy(update={"where": [step.rule], "step": traits, "error": "."})]
+    # Hundreds of ops are decomposed, and their errors come from their own kernels.
+    where = step.op if (step.rule, step.harm) == (DECOMPOSITION, "raises") else step.rule
+    drafts = [entry.model_copy(update={"where": [where], "step": traits, "error": "."})]
     if step.harm == "raises" and words(failure):
         drafts.append(entry.model_copy(update={"where": ["*"], "step": traits[:1], "error": words(failure)}))
     return drafts

@@ -26,3 +26,7 @@ def clear_dtensor_caches() -> None:
         for clearer in _CLEARERS:
             with suppress(AttributeError):
                 attrgetter(clearer)(package)()
+        # An error inside `loss_parallel` leaves it on.
+        handlers = package.DTensor._op_dispatcher._custom_op_handlers
+        for op in [op for op, handler in handlers.items() if handler.__module__.endswith("parallel.loss")]:
+            del handlers[op]

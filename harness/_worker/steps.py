@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness._program.shards import local_parts
-
-REDISTRIBUTE = "redistribute"
+from harness._worker.wire import DECOMPOSITION, REDISTRIBUTE
 
 
 class _Name(str):
@@ -43,8 +42,6 @@ def recording(each_round: Callable[..., Any], observe: Callable[..., Any]) -> tu
                 with recorder:
                     observe(*arguments)
             except Exception as error:
-                if not any(step["raised"] for step in recorder.steps):
-                    raise
                 errors.append(error)
         return recorder.seen | {"steps": recorder.steps}
 
@@ -65,6 +62,8 @@ class _Recorder(TorchDispatchMode):
             return op(*arguments, **keywords)
         with self._step(str(op), _rule(op), (arguments, keywords)) as step:
             result = op(*arguments, **keywords)
+            if "empty" in str(op):  # what happened to be in its memory would loosen the check of the next step
+                result._local_tensor.zero_()
             step["gives"] = self._keep((result, (arguments, keywords)))  # not every op that writes says so
             views = [each for each in tree_leaves(result) if isinstance(each, DTensor)] if op.is_view else []
             step["copied"] = not all(_share_memory(view, operands[0]) for view in views)
@@ -115,11 +114,12 @@ def _share_memory(view: DTensor, base: DTensor) -> bool:
 
 
 def _rule(op: Any) -> str:
-    """The name of the function that places the op's results. Empty if DTensor derives it from a decomposition."""
+    """The name of the function that places the op's results."""
     dispatcher = DTensor._op_dispatcher
     names = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
     tables = [dispatcher._custom_op_handlers, *(getattr(dispatcher.sharding_propagator, name, {}) for name in names)]
-    function = next((table[op] for table in tables if op in table), None)
+    if (function := next((table[op] for table in tables if op in table), None)) is None:
+        return DECOMPOSITION
     while hasattr(function, "func"):
         function = function.func  # type: ignore[union-attr]
     return str(getattr(function, "__qualname__", "")).partition(".")[0]

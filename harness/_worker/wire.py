@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 SECRET_VARIABLE = "CONFORM_SECRET"
 MAX_RESULT_BYTES = 1 << 30  # from one rank in one round; the driver holds every rank's, twice
+REDISTRIBUTE, DECOMPOSITION = "redistribute", "decomposition"  # steps of DTensor that have no sharding rule
 # What a rank sees when its peer has gone: a symptom, never the cause.
 PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 

@@ -20,15 +20,15 @@ from harness._program.forms import Source
 from harness._program.shards import wholes
 from harness._program.traits import dtype_traits
 from harness._worker.outcome import Outcome
+from harness._worker.wire import REDISTRIBUTE
 
-_REDISTRIBUTE = "redistribute"
 _RECORDING = "\nfrom harness._worker.steps import recording\neach_round, observe = recording(each_round, observe)\n"
 
 
 @dataclass(frozen=True)
 class Step:
     op: str  # `redistribute`, or an ATen op with no overload
-    rule: str  # DTensor's function for it, or else the op
+    rule: str  # DTensor's function for it, or `decomposition`
     harm: str  # value, misfit (parts that are not what it claims), copy (where a view is due) or raises
     traits: frozenset[str]
 
@@ -55,15 +55,17 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
     copies: list[Step] = []
     found: dict[int, Step] = {}
     for at, step in enumerate(logs[rank]):
-        told = {log[at]["gives"]: log[at] for log in logs if at < len(log) and not log[at]["raised"]}  # numbers may differ
+        told = {log[at]["gives"]: log[at] for log in logs if at < len(log) and not log[at]["raised"]}
         harm = "raises" if step["raised"] else max(_harm(each, values) for each in told.values())
+        if harm == "value" and len(told) > 1:  # the ranks go on with different numbers
+            harm = "misfit"
         if harm and not any(inner >= step["first_inner"] for inner in found):
-            found[at] = _described(step, harm, parts[rank])
+            found[at] = _described(step, harm, parts, rank)
         if harm in ("raises", "misfit"):
             break
         if any(at < len(log) and log[at]["copied"] for log in logs):
-            copies.append(_described(step, "copy", parts[rank]))
-        elif copies and not step["backward"] and step["op"] != _REDISTRIBUTE and _op(step)._schema.is_mutable:
+            copies.append(_described(step, "copy", parts, rank))
+        elif copies and not step["backward"] and step["op"] != REDISTRIBUTE and _op(step)._schema.is_mutable:
             found.setdefault(at, copies[-1])  # a copy does no harm until something is written
     return list(found.values())
 
@@ -91,7 +93,7 @@ def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
         if "empty" in step["op"]:  # uninitialised
             return ""
         sizes = [_size(each) for each in tree_leaves(takes) if isinstance(each, torch.Tensor)]
-        if step["op"] == _REDISTRIBUTE:
+        if step["op"] == REDISTRIBUTE:
             wanted = takes[0][0], ()
         else:
             wanted = _op(step)(*takes[0], **takes[1]), takes
@@ -124,7 +126,8 @@ def _close(seen: Any, wanted: Any, operands: float) -> bool:
     return torch.allclose(seen, wanted, 0, allowance, equal_nan=True)
 
 
-def _described(step: Mapping[str, Any], harm: str, parts: Mapping[str, Any]) -> Step:
+def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[str, Any]], rank: int) -> Step:
+    parts = everyone[rank]
     op = step["op"].rpartition(".")[0] or step["op"]
     (arguments, keywords), gives = _read(step["takes"]), _read(step["gives"])
     traits = {f"harm={harm}", *["backward"] * step["backward"], *_lying(gives[0], parts, "gives")}
@@ -132,9 +135,16 @@ def _described(step: Mapping[str, Any], harm: str, parts: Mapping[str, Any]) -> 
     tensors = [parts[each.name] for each in tree_leaves((arguments, keywords)) if isinstance(each, _Kept)]
     if tensors := [each for each in tensors if isinstance(each, torch.Tensor)]:
         traits |= dtype_traits(str(tensors[0].dtype).removeprefix("torch."))
+        traits |= {"nan"} if _holds_nan(step, everyone) else set()
     with suppress(AttributeError):
         traits |= set(_arguments(_op(step), arguments, keywords))
     return Step(op, step["rule"] or op, harm, frozenset(traits))
+
+
+def _holds_nan(step: Mapping[str, Any], everyone: Sequence[Mapping[str, Any]]) -> bool:
+    kept = [each.name for each in tree_leaves(_read(step["takes"])) if isinstance(each, _Kept)]
+    given = [parts.get(name) for parts in everyone for name in kept]
+    return any(isinstance(each, torch.Tensor) and bool(each.isnan().any()) for each in given)
 
 
 def _lying(values: Any, parts: Mapping[str, Any], key: str) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Watches a program run on whole tensors: which ATen ops it takes, and whether PyTorch leaves any result open."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from harness._program.nodes import Inapplicable
 
 # Which of several equal elements these pick is not documented.
 _RANKING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+_HEADROOM = 16
 _BOOKKEEPING = {"detach", "alias", "lift_fresh"}
 
 
@@ -39,7 +40,17 @@ class Trace(TorchDispatchMode):
         for each in tree_leaves(result):
             if isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex()):
                 self.eps = max(self.eps, torch.finfo(each.dtype).eps)
+        check_headroom(tree_leaves(result))
         return result
+
+
+def check_headroom(values: Iterable[Any]) -> None:
+    """The ranks' parts of a sum can be larger than the sum, and overflow where it does not."""
+    for each in values:
+        if isinstance(each, torch.Tensor) and each.is_floating_point() and each.layout == torch.strided:
+            size, most = each.detach().abs(), torch.finfo(each.dtype).max
+            if bool(((size > most / _HEADROOM) & (size < most)).any()):
+                raise Inapplicable("it comes close to overflowing")
 
 
 def _has_ties(given: Mapping[str, Any]) -> bool:

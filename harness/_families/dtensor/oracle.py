@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from harness._families.dtensor.case import Case, Operand
-from harness._families.dtensor.openness import Trace
+from harness._families.dtensor.openness import Trace, check_headroom
 from harness._families.dtensor.placements import within
 from harness._families.dtensor.writer import numbers, statements
 from harness._program.forms import Expected
@@ -53,6 +53,7 @@ class Oracle:
         tensors = [each for each in self.values.values() if isinstance(each, torch.Tensor)]
         if any(each.layout != torch.strided or each.numel() > _MOST_ELEMENTS for each in tensors):
             raise Inapplicable("a result is sparse or too large")
+        check_headroom(tensors)  # gradients are not traced
         floats = [torch.finfo(getattr(torch, each.dtype)).eps for each in case.operands if each.is_float]
         self._eps = max([self._trace.eps, *floats])
 

@@ -15,6 +15,14 @@ function filterFindings() {
   one("#finding-count").textContent = `${all(".finding:not([hidden])").length} of ${all(".finding").length}`;
 }
 
+function filterPlacements() {
+  const name = one("#placement-search").value.trim().toLowerCase().replace(/^(torch|dtensor|tensor|f)\./, "");
+  const faulty = one("#placement-faulty").checked;
+  const rows = all("#placement-table tbody tr");
+  for (const row of rows) row.hidden = !row.cells[0].textContent.toLowerCase().includes(name) || (faulty && !row.querySelector("a"));
+  one("#placement-count").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+}
+
 function openLinkedFinding() {
   const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
   if (!target?.matches(".finding")) return;
@@ -48,8 +56,9 @@ function matchingRows({ digest, ...columns }) {
   const form = new FormData(one("#case-filters"));
   let rows = digest.map((_, row) => row);
   for (const name of ["op", "mode", "world_size", "verdict"].filter((name) => form.get(name))) {
-    const code = columns[name].values.indexOf(form.get(name));
-    rows = rows.filter((row) => columns[name].codes[row] === code);
+    const wanted = form.get(name);
+    const found = columns[name].values.map((v) => (wanted.endsWith(".*") ? v.startsWith(wanted.slice(0, -1)) : v === wanted));
+    rows = rows.filter((row) => found[columns[name].codes[row]]);
   }
   for (const word of form.get("text").toLowerCase().split(/\s+/).filter(Boolean)) {
     const hits = Object.values(columns).map(({ codes, values }) => [codes, values.map((v) => v.toLowerCase().includes(word))]);
@@ -100,6 +109,8 @@ one("#case-filters").addEventListener("reset", () => setTimeout(showCases));
 one("#case-filters").addEventListener("submit", (event) => event.preventDefault());
 one("#finding-search").addEventListener("input", filterFindings);
 one("#finding-state").addEventListener("input", filterFindings);
+for (const field of all("#placement-search, #placement-faulty")) field.addEventListener("input", filterPlacements);
+if (one("#placement-table")) filterPlacements();
 addEventListener("hashchange", openLinkedFinding);
 filterFindings();
 openLinkedFinding();
