@@ -18,8 +18,9 @@ from harness._worker.wire import DECOMPOSITION
 _FEWEST_LETTERS = 16
 _HARMS = {
     "value": "gives wrong values",
-    "misfit": "gives parts that are not what it claims",
+    "misfit": "gives a wrong shape, dtype or layout",
     "copy": "copies where a view is due, so a write is lost,",
+    "disagree": "is placed in different ways by the ranks",
     "raises": "raises",
 }
 _OPERANDS = {  # the first that a step has names its finding
@@ -41,7 +42,7 @@ def audit(executor: Executor, failure: Failure) -> list[Step]:
             steps = faulty_steps(outcome, subject.world_size)
             raised = failure.judgement.verdict == "error"
             # An error is the fault of the step that raised it, unless another has handed that one nonsense.
-            return [step for step in steps if (step.harm in ("raises", "misfit") if raised else step.harm != "raises")]
+            return [step for step in steps if step.harm not in (("value", "copy") if raised else ("raises",))]
     return []
 
 

@@ -26,6 +26,9 @@ def main() -> None:
     supervisor.die_with_parent()
     if command == "torchrun":
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
+    if "PYTHONHASHSEED" not in os.environ:
+        # Sets then have another order on each rank, as in a real job, but the same one in every run.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": str(int(os.environ["RANK"]) + 1)})
     supervisor.main(*arguments)
 
 

@@ -29,7 +29,7 @@ _RECORDING = "\nfrom harness._worker.steps import recording\neach_round, observe
 class Step:
     op: str  # `redistribute`, or an ATen op with no overload
     rule: str  # DTensor's function for it, or `decomposition`
-    harm: str  # value, misfit (parts that are not what it claims), copy (where a view is due) or raises
+    harm: str  # value, misfit (of shape, dtype or parts), copy (for a view), disagree (on placements) or raises
     traits: frozenset[str]
 
 
@@ -55,6 +55,10 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
     copies: list[Step] = []
     found: dict[int, Step] = {}
     for at, step in enumerate(logs[rank]):
+        choices = {_choice(log[at], own) for log, own in zip(logs, parts, strict=True) if at < len(log)}
+        if len(choices - {None}) > 1:
+            chooser = next((each for each in logs[rank][at:] if each["op"] != REDISTRIBUTE), step)
+            return [*found.values(), _described(chooser, "disagree", parts, rank)]
         told = {log[at]["gives"]: log[at] for log in logs if at < len(log) and not log[at]["raised"]}
         harm = "raises" if step["raised"] else max(_harm(each, values) for each in told.values())
         if harm == "value" and len(told) > 1:  # the ranks go on with different numbers
@@ -68,6 +72,12 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
         elif copies and not step["backward"] and step["op"] != REDISTRIBUTE and _op(step)._schema.is_mutable:
             found.setdefault(at, copies[-1])  # a copy does no harm until something is written
     return list(found.values())
+
+
+def _choice(step: Mapping[str, Any], parts: Mapping[str, Any]) -> tuple[object, ...] | None:
+    """What a rank did, and how it then placed the tensors. None if it raised."""
+    kept = [each.name for each in tree_leaves(_read(step["gives"])) if isinstance(each, _Kept)]
+    return None if step["raised"] else (step["op"], *(parts.get(f"{name} as", [""])[0] for name in kept))
 
 
 def _op(step: Mapping[str, Any]) -> Any:
@@ -97,7 +107,9 @@ def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
             wanted = takes[0][0], ()
         else:
             wanted = _op(step)(*takes[0], **takes[1]), takes
-        pairs = zip(tree_leaves(gives), tree_leaves(wanted), strict=True)
+        pairs = list(zip(tree_leaves(gives), tree_leaves(wanted), strict=True))
+        if any(a.dtype != b.dtype or a.shape != b.shape for a, b in pairs if torch.is_tensor(a) and torch.is_tensor(b)):
+            return "misfit"
         return "" if all(_close(*pair, max(sizes)) for pair in pairs) else "value"
     return ""
 
@@ -117,8 +129,6 @@ def _close(seen: Any, wanted: Any, operands: float) -> bool:
         if isinstance(seen, float):
             return _close(torch.tensor(seen), torch.tensor(wanted, dtype=torch.float32), operands)
         return isinstance(seen, str) or seen is None or wanted is None or bool(seen == wanted)
-    if (seen.shape, seen.dtype) != (wanted.shape, wanted.dtype):
-        return False
     if not (seen.is_floating_point() or seen.is_complex()):
         return torch.equal(seen, wanted)
     eps = torch.finfo(seen.dtype).eps
