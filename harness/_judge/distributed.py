@@ -19,7 +19,9 @@ def read_parts(everyone: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """What `local_parts` gave each rank. A plain value stays as its repr."""
 
     def read(name: str, value: Any) -> Any:
-        return ast.literal_eval(value) if name.endswith(_CLAIM) else unpack(value) if isinstance(value, dict) else value
+        if name.endswith(_CLAIM):
+            return ast.literal_eval(value)
+        return value if isinstance(value, str) else unpack(value)
 
     return [{name: read(name, value) for name, value in seen.items()} for seen in everyone]
 

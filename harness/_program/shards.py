@@ -37,7 +37,7 @@ def placed(whole: Any, mesh: Any, *placements: Any) -> Any:
 @torch.no_grad()
 def local_parts(values: Any) -> dict[str, Any]:
     """This rank's part of each value. Beside that of a DTensor, as `NAME as`, goes what it claims to be."""
-    seen = {}
+    seen: dict[str, Any] = {}
     for name, value in values.items():
         if hasattr(value, "placements"):
             claimed = str(value.placements)

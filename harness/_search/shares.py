@@ -118,7 +118,7 @@ class Shares:
             if item.target.long:
                 return unit * parts[item.world_size]
             if item.pool:
-                crowded = min(1.0, weights.MESH_RANKS / item.world_size) ** weights.LONG_FALL
+                crowded: float = min(1.0, weights.MESH_RANKS / item.world_size) ** weights.LONG_FALL
                 return (1 + item.world_size) * weights.POOLED_TIME * len(item.pool) * crowded
             return (1 + item.world_size) * (weights.TRACED_TIME if item.target.traced else 1.0)
 

@@ -87,7 +87,8 @@ class Minimizer:
         return found if alike and not self._is_known(found) else None
 
     def _comes_again(self, failure: Failure) -> bool:
-        """Where trials are slow or findings many, the rate is measured once the case is short, if it fails in the same words on fresh workers."""
+        """Whether it fails in the same words on fresh workers. Where trials are slow or findings many, its rate is
+        then measured only once the case is short."""
         if not (failure.subject.source.long or self._family.audited) or failure.judgement.verdict == "hang":
             return False
         again = self._executor.trial(failure.subject, failure.mode, rigour="once")

@@ -1,18 +1,15 @@
-"""Triage by sharding rule: a failure on DTensors belongs to the step at which it went wrong, whatever called that."""
+"""How a faulty step of DTensor's is named, and how entries describe it."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from harness._families.dtensor.audit import Step, faulty_steps, recorded
+from harness._families.dtensor.audit import Step
 from harness._modes import EAGER
 from harness._patterns import all_hold
-from harness._run.torchrun import Lost
 from harness._triage.failure import Failure
 from harness._triage.identity import as_id
 from harness._triage.known import Entry
-from harness._trials.executor import Executor
 from harness._worker.wire import DECOMPOSITION
 
 _FEWEST_LETTERS = 16
@@ -33,19 +30,6 @@ _OPERANDS = {  # the first that a step has names its finding
 }
 
 
-def audit(executor: Executor, failure: Failure) -> list[Step]:
-    """The steps that go wrong in eager. A rank that hangs or dies tells of none."""
-    subject = failure.subject
-    if failure.judgement.verdict in ("wrong", "error") and failure.mode == EAGER:
-        with suppress(Lost):
-            outcome = executor.run_patched(replace(subject, source=recorded(subject.source)))
-            steps = faulty_steps(outcome, subject.world_size)
-            raised = failure.judgement.verdict == "error"
-            # An error is the fault of the step that raised it, unless another has handed that one nonsense.
-            return [step for step in steps if step.harm not in (("value", "copy") if raised else ("raises",))]
-    return []
-
-
 def covers(entry: Entry, step: Step, failure: Failure) -> bool:
     named = any(fnmatchcase(name, glob) for name in (step.op, step.rule) for glob in entry.where)
     if not (named and entry.covers_mode(EAGER) and all_hold(entry.step, step.traits)):
@@ -61,7 +45,7 @@ def operands(step: Step) -> str:
     return next((kind for kind in _OPERANDS if f"placed={kind}" in step.traits), "replicate")
 
 
-def finding_id(step: Step, failure: Failure) -> str:
+def finding_id(step: Step) -> str:
     return as_id("-".join(["dtensor", step.op.removeprefix("aten.").strip("_"), step.harm, operands(step)]))
 
 

@@ -4,15 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import or_
 
 from harness._families.dtensor.audit import Step
 from harness._families.registry import Families
 from harness._modes import EAGER, uses_inductor
 from harness._settings import Plan
 from harness._store.records import Finding
-from harness._triage import identity, rules
+from harness._triage import identity
 from harness._triage.blame import Culprit, blame
 from harness._triage.clock import Clock
 from harness._triage.dossier import Dossiers
@@ -20,6 +18,7 @@ from harness._triage.failure import Diagnosis, Failure
 from harness._triage.known import Entry
 from harness._triage.matching import Account, Matcher
 from harness._triage.minimizer import OUT_OF_STEP, Minimized, Minimizer
+from harness._triage.stepwise import StepTriage
 from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
 
@@ -42,6 +41,7 @@ class Triager:
         self._blamed: Counter[str] = Counter()
         self._cheap_modes = [mode for mode in executor.backend.ladder if mode in (EAGER, "aot_eager", "openxla")]
         self._matcher = Matcher(executor, families, known.stands, known.is_draft)
+        self._steps = StepTriage(plan, executor, known, clock)
 
     def attribute(self, failure: Failure) -> Attribution:
         started = time.monotonic()
@@ -61,50 +61,27 @@ class Triager:
             failure = Failure(seen.subject, EAGER, self._executor.trial(seen.subject, EAGER))
             if failure.judgement.verdict != seen.judgement.verdict:
                 return None
-        owners = [(step, self._owner(step, failure)) for step in rules.audit(self._executor, failure)]
+        owners = self._steps.owners(failure)
         if step := next((step for step, entry in owners if entry is None), None):
             return self._investigate_step(step, failure)
         entries = [entry for _, entry in owners if entry]
-        if patch := reduce(or_, (entry.patch for entry in entries), failure.subject.patch):
-            # A fix shows what else there is in the same step.
-            cured = replace(failure.subject, patch=patch)
-            if patch != failure.subject.patch and (rest := self._executor.trial(cured, EAGER)).is_fault:
-                inner = self._by_steps(Failure(cured, EAGER, rest)) or self._by_case(Failure(cured, EAGER, rest))
-                if all(inner.id != entry.id for entry in self._known.in_force):
-                    return inner
+        if rest := self._steps.left_by_fixes(entries, failure):
+            inner = self._by_steps(rest) or self._by_case(rest)
+            if all(inner.id != entry.id for entry in self._known.in_force):
+                return inner
         return self._credit(entries, seen) if entries else None
 
-    def _owner(self, step: Step, failure: Failure) -> Entry | None:
-        entries = (*self._known.in_force, *self._known.drafts)
-        suspects = (e for e in entries if e.step and e.fix not in failure.subject.patch.fixes)
-        return next((e for e in suspects if rules.covers(e, step, failure) and self._known.stands(e)), None)
-
-    def _investigate_step(self, drawn: Step, seen: Failure) -> Attribution:
-        family = self._families[seen.subject.family]
-
-        def same_step(failure: Failure) -> Step | None:
-            alike = (s for s in rules.audit(self._executor, failure) if (s.rule, s.harm) == (drawn.rule, drawn.harm))
-            return next((step for step in alike if not self._is_excused(step, failure)), None)
-
-        found = Minimizer(self._executor, family, (), lambda other: not same_step(other), self._clock).minimize(seen)
-        failure, step = found.failure, same_step(found.failure) or drawn
-        name = rules.finding_id(step, failure)
-        entry = rules.narrowed(identity.draft_entry(family, name, failure, [EAGER], self._plan), step, failure)
-        self._known.drafts += [*rules.grouping(entry, step, failure), *rules.grouping(entry, drawn, seen)]
+    def _investigate_step(self, step: Step, seen: Failure) -> Attribution:
+        diagnosis = self._steps.diagnose(self._families[seen.subject.family], step, seen)
+        name, failure = diagnosis.id, diagnosis.failure
         if name in self._reported:
             return Attribution(name)
         self._reported.add(name)
         self._clock.findings += 1
-        by_mode = {EAGER: failure.judgement}
         if "aot_eager" in self._plan.modes and not self._clock.short_of_time():
-            by_mode["aot_eager"] = self._executor.trial(failure.subject, "aot_eager", rigour="once")
-        minimal = found.reduced is not None and not self._clock.out_of_time()
-        diagnosis = Diagnosis(name, failure, by_mode, found.hit_rate, minimal, entry, step=step)
+            compiled = self._executor.trial(failure.subject, "aot_eager", rigour="once")
+            diagnosis = replace(diagnosis, by_mode={**diagnosis.by_mode, "aot_eager": compiled})
         return Attribution(name, self.dossiers.new(diagnosis, blame=False, thorough=False), [failure])
-
-    def _is_excused(self, step: Step, failure: Failure) -> bool:
-        owner = self._owner(step, failure)
-        return owner is not None and not self._known.is_draft(owner)
 
     def _credit(self, entries: Sequence[Entry], failure: Failure) -> Attribution:
         """A failure that needs a new finding to explain it belongs to that, whatever else is in it."""

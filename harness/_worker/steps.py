@@ -50,7 +50,7 @@ def recording(each_round: Callable[..., Any], observe: Callable[..., Any]) -> tu
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[dict[str, Any]] = []  # in the order in which they ended
         self.seen: dict[str, Any] = {}
         self._count, self._keeping = 0, False
@@ -110,7 +110,8 @@ def _wrapped(local: Any, spec: Any, like: Any) -> DTensor:
 
 
 def _share_memory(view: DTensor, base: DTensor) -> bool:
-    return not view._local_tensor.numel() or torch._C._is_alias_of(view._local_tensor, base._local_tensor)
+    part, of = view._local_tensor, base._local_tensor
+    return not part.numel() or torch._C._is_alias_of(part, of)  # type: ignore[attr-defined]
 
 
 def _rule(op: Any) -> str:
@@ -121,5 +122,5 @@ def _rule(op: Any) -> str:
     if (function := next((table[op] for table in tables if op in table), None)) is None:
         return DECOMPOSITION
     while hasattr(function, "func"):
-        function = function.func  # type: ignore[union-attr]
+        function = function.func
     return str(getattr(function, "__qualname__", "")).partition(".")[0]

@@ -18,6 +18,7 @@ _MODULES = (
     "_members",
     "_lowerings",
     "_autograd",
+    "_dtensor",
     "_registry",
 )
 _TARGET = "distributed/_functional_collectives.py"

@@ -34,8 +34,14 @@ class Patcher:
         setattr(owner, name, value)
 
     def item(self, table: dict[Any, Any], key: Any, value: object) -> None:
-        self._undo.append(functools.partial(table.__setitem__, key, table[key]))
+        restore = functools.partial(table.__setitem__, key, table[key]) if key in table else lambda: table.pop(key)
+        self._undo.append(restore)
         table[key] = value
+
+    def both_ways(self, action: Callable[[], object]) -> None:
+        """Do it now, and again on undoing."""
+        action()
+        self._undo.append(action)
 
     def function(self, names: Sequence[str], parameters: Sequence[str], wrap: Callable[[Function], Function]) -> None:
         """Wrap the first of these functional collectives that exists. It must start with `parameters`."""

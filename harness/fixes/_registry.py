@@ -16,6 +16,7 @@ from harness.fixes._arguments import (
     XLA_REDUCE_OPS,
 )
 from harness.fixes._autograd import NN_BROADCAST_ROOT, NN_GRADIENTS, NN_OUTPUTS
+from harness.fixes._dtensor import DTENSOR_FIXES
 from harness.fixes._lowerings import INDUCTOR_BOOLS
 from harness.fixes._members import GLOO_UNLIKE_GATHERS
 from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_COMPLEX, GLOO_STRIDES, SCALAR_GATHER
@@ -31,6 +32,7 @@ _FIXES = {
         *(PERMUTE_ANY_SHAPE, PERMUTE_GROUP_NAME, COALESCED_INPUT_LIST, NESTED_RANKS),
         *(BROADCAST_LAYOUTS, INDUCTOR_BOOLS, NN_OUTPUTS, NN_GRADIENTS, NN_BROADCAST_ROOT),
         *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, GLOO_UNLIKE_GATHERS, XLA_REDUCE_OPS),
+        *DTENSOR_FIXES,
     )
 }
 _active: dict[str, Patcher] = {}  # in the order applied

@@ -103,10 +103,7 @@ def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
         if "empty" in step["op"]:  # uninitialised
             return ""
         sizes = [_size(each) for each in tree_leaves(takes) if isinstance(each, torch.Tensor)]
-        if step["op"] == REDISTRIBUTE:
-            wanted = takes[0][0], ()
-        else:
-            wanted = _op(step)(*takes[0], **takes[1]), takes
+        wanted = takes[0] if step["op"] == REDISTRIBUTE else (_op(step)(*takes[0], **takes[1]), takes)
         pairs = list(zip(tree_leaves(gives), tree_leaves(wanted), strict=True))
         if any(a.dtype != b.dtype or a.shape != b.shape for a, b in pairs if torch.is_tensor(a) and torch.is_tensor(b)):
             return "misfit"

@@ -19,7 +19,7 @@ class Trace(TorchDispatchMode):
     """Of the forward pass only: under a dispatch mode, the backward pass of `sgn` crashes torch 2.13."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Any] = []
         self.eps = 0.0  # of the coarsest float among the results
 

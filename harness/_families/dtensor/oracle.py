@@ -105,7 +105,8 @@ class Oracle:
         if versions != [each._version for each in given]:
             self.writing.add(at)
         result = scope[f"y{at}"]
-        if isinstance(result, torch.Tensor) and any(torch._C._is_alias_of(result, each) for each in given):
+        aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
+        if isinstance(result, torch.Tensor) and any(aliases(result, each) for each in given):
             self.aliasing.add(at)
 
     def _nudged(self, operand: Operand, made: torch.Tensor, random: torch.Generator) -> torch.Tensor:
@@ -113,8 +114,8 @@ class Oracle:
         if not operand.is_float:
             return made
         growth = 2 ** sum(each[0] == "P" for each in operand.placements)
-        signs = torch.randint(2, made.shape, generator=random) * 2 - 1
-        return (made.double() * (1 + self._eps * growth * signs.double())).to(made.dtype)
+        signs = torch.randint(2, made.shape, generator=random).double() * 2 - 1
+        return made.double().mul(1 + self._eps * growth * signs).to(made.dtype)
 
     def _expected(self, name: str, others: Sequence[Values]) -> Expected | None:
         value, makers = self.values[name], (len(self._case.calls) - 1,)

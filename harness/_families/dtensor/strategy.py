@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from math import prod
 
+import torch
 from hypothesis import reject
 from hypothesis import strategies as st
 
@@ -121,7 +122,7 @@ class _Drawing:
     def _with_out(self, case: Case) -> Iterator[Case]:
         with suppress(Inapplicable):
             result, last = Oracle(case).values.get("result"), case.calls[-1]
-            if result is not None and hasattr(result, "dtype") and not result.is_complex() and last.code[-1] == ")":
+            if isinstance(result, torch.Tensor) and not result.is_complex() and last.code[-1] == ")":
                 (out,) = self._placed([Operand(tuple(result.shape), "1", dtype=str(result.dtype).partition(".")[2])])
                 call = replace(last, code=f"{last.code[:-1]}, out=x{len(case.operands)})")
                 yield replace(case, operands=(*case.operands, out), calls=(*case.calls[:-1], call))
@@ -161,4 +162,4 @@ def _result(subject: Subject) -> list[tuple[tuple[int, ...], str]]:
     """The shape and dtype of its result, if that is one tensor."""
     expected = subject.expected.at(0, 0).get("result")
     value = expected and expected.value
-    return [(tuple(value.shape), str(value.dtype).partition(".")[2])] if hasattr(value, "dtype") else []
+    return [(tuple(value.shape), str(value.dtype).partition(".")[2])] if isinstance(value, torch.Tensor) else []

@@ -1,0 +1,186 @@
+"""DTensor's sharding rules. Its modules are imported late, since they take seconds."""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from harness.fixes._patching import Fix, Function, Patcher, UnexpectedTorch
+
+_aten = torch.ops.aten
+_MEAN = 1  # as ATen numbers reductions
+_LOSSES = ("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+_WRITES = ("index_add", "index_copy", "scatter_add")
+
+
+def _dtensors(module: str = "") -> Any:
+    return importlib.import_module(f"torch.distributed.tensor{module}")
+
+
+def _propagator() -> Any:
+    return _dtensors().DTensor._op_dispatcher.sharding_propagator
+
+
+def _forget_choices() -> None:
+    _propagator().propagate_op_sharding.cache_clear()
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
+
+
+def _handle(patcher: Patcher, handlers: Mapping[Any, Function]) -> None:
+    """DTensor calls `handler(op, arguments, keywords)` in place of its rule and the kernel."""
+    for op, handler in handlers.items():
+        patcher.item(_dtensors().DTensor._op_dispatcher._custom_op_handlers, op, handler)
+
+
+def _wrap_rule(patcher: Patcher, op: Any, call: Function) -> None:
+    """Place the op by `call(rule, schema)`."""
+    rules = _propagator().op_strategy_funcs
+    patcher.both_ways(_forget_choices)
+    patcher.item(rules, op, functools.wraps(rules[op])(functools.partial(call, rules[op])))
+
+
+def _without_decompositions() -> str:
+    return "" if hasattr(_propagator(), "decomp_strategy") else "this torch derives no rules from decompositions"
+
+
+def _without_rule(op: Any) -> str:
+    return "" if op in _propagator().op_strategy_funcs else "this torch has another rule for it, or none"
+
+
+def _with_arguments(schema: Any, arguments: tuple[Any, ...], **keywords: Any) -> Any:
+    return type(schema)(schema.op, arguments, schema.kwargs_schema | keywords, schema.schema_info)
+
+
+def _replicated(tensor: Any, keeps: Function = lambda placement: False) -> Any:
+    if not hasattr(tensor, "placements"):
+        return tensor
+    return tensor.redistribute(placements=[p if keeps(p) else _dtensors().Replicate() for p in tensor.placements])
+
+
+def _install_mean_losses(patcher: Patcher) -> None:
+    """The kernels divide by the size of a shard. Their decompositions, run on DTensors, see the whole size."""
+    from torch._decomp import decomposition_table
+
+    names = (*_LOSSES, *(f"{name}_backward" for name in _LOSSES), "binary_cross_entropy_with_logits")
+    ops = [getattr(_aten, name).default for name in names]
+    if lacking := [op for op in ops if op not in decomposition_table]:
+        raise UnexpectedTorch(f"torch {torch.__version__} has no decomposition of {lacking[0]}")
+    _handle(patcher, dict.fromkeys(ops, lambda op, given, named: decomposition_table[op](*given, **named)))
+
+
+def _install_nll_mean(patcher: Patcher) -> None:
+    def place(rule: Function, schema: Any) -> Any:
+        if schema.args_schema[3] != _MEAN:
+            return rule(schema)
+        everywhere = [[_dtensors().Replicate()] * (2 + len(schema.args_strategy))]
+        expand = _dtensors("._ops.utils").expand_to_full_mesh_op_strategy
+        return expand(schema.args_strategy[0].mesh, schema, everywhere, input_index=2)
+
+    for op in (_aten.nll_loss_forward.default, _aten.nll_loss2d_forward.default):
+        _wrap_rule(patcher, op, place)
+
+
+def _install_slice_gradient(patcher: Patcher) -> None:
+    def place(rule: Function, schema: Any) -> Any:
+        gradient, sizes, dim, *rest = schema.args_schema
+        return rule(_with_arguments(schema, (gradient, sizes, dim % len(sizes), *rest)))
+
+    _wrap_rule(patcher, _aten.slice_backward.default, place)
+
+
+def _install_logsumexp(patcher: Patcher) -> None:
+    def place(rule: Function, schema: Any) -> Any:
+        return rule(_with_arguments(schema, schema.args_schema, keepdim=any(schema.args_schema[2:])))
+
+    _wrap_rule(patcher, _aten.logsumexp.default, place)
+
+
+def _install_indexed_writes(patcher: Patcher) -> None:
+    def write(op: Any, given: Any, named: Any) -> Any:
+        return given[0].copy_(getattr(_aten, op.overloadpacket.__name__.removesuffix("_"))(*given, **named))
+
+    _handle(patcher, {getattr(_aten, f"{name}_").default: write for name in _WRITES})
+
+
+def _install_partial_fill(patcher: Patcher) -> None:
+    def fill(op: Any, given: Any, named: Any) -> Any:
+        tensor, value = given
+        places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+        op(tensor._local_tensor, 0 if any(at and p.is_partial("sum") for p, at in places) else value)
+        return tensor
+
+    _handle(patcher, {_aten.fill_.Scalar: fill})
+
+
+def _install_integer_parts(patcher: Patcher) -> None:
+    partial = _dtensors().Partial
+    divide = partial._partition_value
+
+    def partition(placement: Any, tensor: torch.Tensor, mesh: Any, mesh_dim: int) -> Any:
+        if placement.reduce_op != "sum" or tensor.is_floating_point() or tensor.is_complex():
+            return divide(placement, tensor, mesh, mesh_dim)
+        return torch.zeros_like(tensor) if mesh.get_local_rank(mesh_dim) else tensor
+
+    patcher.attribute(partial, "_partition_value", partition)
+
+
+def _install_same_choice(patcher: Patcher) -> None:
+    strategy = type(_propagator().decomp_strategy)
+    listed = strategy._get_candidate_placements
+    patcher.both_ways(_forget_choices)
+    patcher.attribute(strategy, "_get_candidate_placements", staticmethod(lambda op: sorted(listed(op), key=repr)))
+
+
+def _install_convolution(patcher: Patcher) -> None:
+    def convolve(handler: Function, input_at: int, op: Any, given: Any, named: Any) -> Any:
+        moved = [_replicated(each, lambda p, at=at: at <= input_at and p.is_shard(0)) for at, each in enumerate(given)]
+        return handler(op, tuple(moved), named)
+
+    handlers = _dtensors().DTensor._op_dispatcher._custom_op_handlers
+    inputs = {_aten.convolution.default: 0, _aten.convolution_backward.default: 1}
+    _handle(patcher, {op: functools.partial(convolve, handlers[op], at) for op, at in inputs.items()})
+
+
+DTENSOR_FIXES = (
+    Fix(
+        "dtensor_mean_losses",
+        "mean losses and their gradients divide by the size of the whole tensor",
+        _without_decompositions,
+        _install_mean_losses,
+    ),
+    Fix(
+        "dtensor_nll_mean",
+        "a mean nll_loss weighs every sample of a sharded batch as one process does",
+        lambda: _without_rule(_aten.nll_loss_forward.default),
+        _install_nll_mean,
+    ),
+    Fix(
+        "dtensor_slice_gradient",
+        "the gradient of a slice along a negative dimension is right",
+        lambda: _without_rule(_aten.slice_backward.default),
+        _install_slice_gradient,
+    ),
+    Fix(
+        "dtensor_logsumexp",
+        "logsumexp with keepdim says on which dimension it is sharded",
+        lambda: _without_rule(_aten.logsumexp.default),
+        _install_logsumexp,
+    ),
+    Fix(
+        "dtensor_indexed_writes",
+        "index_add_, index_copy_ and scatter_add_ write to the tensor, not to a moved copy",
+        _without_decompositions,
+        _install_indexed_writes,
+    ),
+    Fix("dtensor_partial_fill", "fill_ on a Partial sum gives the value once", str, _install_partial_fill),
+    Fix("dtensor_integer_parts", "integers stay integers when they become a Partial sum", str, _install_integer_parts),
+    Fix(
+        "dtensor_same_choice",
+        "all ranks choose the same placements for an op that has no rule of its own",
+        _without_decompositions,
+        _install_same_choice,
+    ),
+    Fix("dtensor_convolution", "convolutions take operands in any placement", str, _install_convolution),
+)
