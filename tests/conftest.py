@@ -10,6 +10,8 @@ from hypothesis import settings
 
 from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
+from harness._families.dtensor import case as dtensor
+from harness._families.dtensor.family import DTensors
 from harness._families.subject import Subject, identify
 from harness._settings import shipped_cases
 from harness._store import writer
@@ -63,6 +65,12 @@ def case_id(case):
     return identify(case.calls[-1].op, case.to_json())
 
 
+def dtensor_case(code, shape, placements, *, mesh=(2,), dtype="float32", to=(), incoming=()):
+    """Of one call on one operand."""
+    operand = dtensor.Operand(shape, "0.75 -1.5 2.625 0.3 -0.4", tuple(placements.split()), dtype, bool(incoming))
+    return dtensor.Case(mesh, (operand,), (dtensor.Call("dtensor.clone", code, to),), incoming)
+
+
 def stored_run(folder, cases, device="cpu"):
     """A run folder that holds these (case or subject, mode) pairs, for --cases-from."""
     folder.mkdir()
@@ -99,6 +107,11 @@ def family():
 @pytest.fixture(scope="session")
 def dataflow():
     return Dataflow(shipped_cases())
+
+
+@pytest.fixture(scope="session")
+def dtensors():
+    return DTensors(shipped_cases())
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from harness._families.base import Target
-from harness._families.registry import Families
+from harness._families.registry import FAMILIES, Families
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
@@ -90,7 +90,7 @@ class Foresight:
             alike = not set(verdicts).isdisjoint(entry.verdicts) and any(map(entry.covers_mode, modes))
             if (
                 alike
-                and not entry.step  # only a run shows which steps a case takes
+                and not FAMILIES[entry.family].audited  # only a run shows which steps a case takes
                 and entry.covers_family(subject.family)
                 and entry.covers_calls(subject.traits)
                 and self._known.stands(entry)

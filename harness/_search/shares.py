@@ -111,14 +111,16 @@ class Shares:
         Long programs go mostly to the small sizes: every rank compiles them, and passes do the same at any size.
         """
         sizes = self._plan.world_sizes
-        parts = {size: 1 / (size if size > 1 else weights.LONE_RANK_AS) ** weights.LONG_FALL for size in sizes}
-        unit = weights.LONG_TIME * sum(1 + size for size in sizes) / sum(parts.values())
+        parts: dict[int, float] = {
+            size: 1 / (size if size > 1 else weights.LONE_RANK_AS) ** weights.LONG_FALL for size in sizes
+        }
+        unit: float = weights.LONG_TIME * sum(1 + size for size in sizes) / sum(parts.values())
 
         def weight(item: Item) -> float:
             if item.target.long:
                 return unit * parts[item.world_size]
             if item.pool:
-                crowded: float = min(1.0, weights.MESH_RANKS / item.world_size) ** weights.LONG_FALL
+                crowded = math.pow(min(1.0, weights.MESH_RANKS / item.world_size), weights.LONG_FALL)
                 return (1 + item.world_size) * weights.POOLED_TIME * len(item.pool) * crowded
             return (1 + item.world_size) * (weights.TRACED_TIME if item.target.traced else 1.0)
 

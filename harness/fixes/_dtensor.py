@@ -94,7 +94,13 @@ def _install_logsumexp(patcher: Patcher) -> None:
     def place(rule: Function, schema: Any) -> Any:
         return rule(_with_arguments(schema, schema.args_schema, keepdim=any(schema.args_schema[2:])))
 
-    _wrap_rule(patcher, _aten.logsumexp.default, place)
+    op, rules = _aten.logsumexp.default, getattr(_propagator(), "op_single_dim_strategy_funcs", {})
+    if op not in rules:
+        _wrap_rule(patcher, op, place)
+        return
+    rule = rules[op].func
+    patcher.both_ways(_forget_choices)
+    patcher.attribute(rules[op], "func", lambda op, given, named: rule(op, given, {"keepdim": any(given[2:])}))
 
 
 def _install_indexed_writes(patcher: Patcher) -> None:
@@ -165,7 +171,7 @@ DTENSOR_FIXES = (
     Fix(
         "dtensor_logsumexp",
         "logsumexp with keepdim says on which dimension it is sharded",
-        lambda: _without_rule(_aten.logsumexp.default),
+        lambda: _without_decompositions() and _without_rule(_aten.logsumexp.default),
         _install_logsumexp,
     ),
     Fix(

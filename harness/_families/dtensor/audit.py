@@ -60,7 +60,7 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
             chooser = next((each for each in logs[rank][at:] if each["op"] != REDISTRIBUTE), step)
             return [*found.values(), _described(chooser, "disagree", parts, rank)]
         told = {log[at]["gives"]: log[at] for log in logs if at < len(log) and not log[at]["raised"]}
-        harm = "raises" if step["raised"] else max(_harm(each, values) for each in told.values())
+        harm = "raises" if step["raised"] else max(_harm(each, values, parts) for each in told.values())
         if harm == "value" and len(told) > 1:  # the ranks go on with different numbers
             harm = "misfit"
         if harm and not any(inner >= step["first_inner"] for inner in found):
@@ -92,7 +92,7 @@ def _read(text: str) -> Any:
     return eval(text or "(), ()", {}, Names(torch=torch, inf=math.inf, nan=math.nan, device=lambda **_: "cpu"))
 
 
-def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+def _harm(step: Mapping[str, Any], values: Mapping[str, Any], everyone: Sequence[Mapping[str, Any]]) -> str:
     """Empty also where it cannot tell: this torch may lack the op, or an operand may be unreadable."""
     with suppress(Exception):
         takes, gives = (
@@ -102,12 +102,12 @@ def _harm(step: Mapping[str, Any], values: Mapping[str, Any]) -> str:
             return "misfit"
         if "empty" in step["op"]:  # uninitialised
             return ""
-        sizes = [_size(each) for each in tree_leaves(takes) if isinstance(each, torch.Tensor)]
+        *_, second, largest = sorted([0.0, *(max(map(_size, parts)) for parts in _operands(step, everyone))])
         wanted = takes[0] if step["op"] == REDISTRIBUTE else (_op(step)(*takes[0], **takes[1]), takes)
         pairs = list(zip(tree_leaves(gives), tree_leaves(wanted), strict=True))
         if any(a.dtype != b.dtype or a.shape != b.shape for a, b in pairs if torch.is_tensor(a) and torch.is_tensor(b)):
             return "misfit"
-        return "" if all(_close(*pair, max(sizes)) for pair in pairs) else "value"
+        return "" if all(_close(*pair, largest * max(1.0, second)) for pair in pairs) else "value"
     return ""
 
 
@@ -142,16 +142,17 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
     tensors = [parts[each.name] for each in tree_leaves((arguments, keywords)) if isinstance(each, _Kept)]
     if tensors := [each for each in tensors if isinstance(each, torch.Tensor)]:
         traits |= dtype_traits(str(tensors[0].dtype).removeprefix("torch."))
-        traits |= {"nan"} if _holds_nan(step, everyone) else set()
+        traits |= {"nan" for each in _operands(step, everyone) for part in each if part.isnan().any()}
     with suppress(AttributeError):
         traits |= set(_arguments(_op(step), arguments, keywords))
     return Step(op, step["rule"] or op, harm, frozenset(traits))
 
 
-def _holds_nan(step: Mapping[str, Any], everyone: Sequence[Mapping[str, Any]]) -> bool:
-    kept = [each.name for each in tree_leaves(_read(step["takes"])) if isinstance(each, _Kept)]
-    given = [parts.get(name) for parts in everyone for name in kept]
-    return any(isinstance(each, torch.Tensor) and bool(each.isnan().any()) for each in given)
+def _operands(step: Mapping[str, Any], everyone: Sequence[Mapping[str, Any]]) -> list[list[torch.Tensor]]:
+    """Each as the ranks' parts, which round by their own size and not by that of their sum."""
+    names = [each.name for each in tree_leaves(_read(step["takes"])) if isinstance(each, _Kept)]
+    found = [[parts[name] for parts in everyone if torch.is_tensor(parts.get(name))] for name in names]
+    return [parts for parts in found if parts]
 
 
 def _lying(values: Any, parts: Mapping[str, Any], key: str) -> Iterator[str]:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from random import Random
 from typing import Any
 
 import torch
@@ -80,7 +81,9 @@ class Oracle:
             self._made[operand] = tensor(numbers(operand), getattr(torch, operand.dtype), "cpu", operand.shape)
         return self._made[operand].clone()
 
-    def _run(self, change: Callable[[Operand, torch.Tensor], torch.Tensor], traced: bool = False) -> Values:
+    def _run(
+        self, change: Callable[[Operand, torch.Tensor], torch.Tensor], *, traced: bool = False, upset: bool = False
+    ) -> Values:
         case = self._case
         operands = {f"x{at}": change(x, self._tensor(x)).requires_grad_(x.grad) for at, x in enumerate(case.operands)}
         with warnings.catch_warnings(), torch.enable_grad():
@@ -93,6 +96,8 @@ class Oracle:
                 self.incoming = self.incoming or _incoming(seen, case)
                 results = [seen[name] for name, _ in self.incoming]
                 incoming = [change(g, self._tensor(g)).to(seen[name].dtype) for name, g in self.incoming]
+                if upset:
+                    _upset_backward(results)
                 seen |= gradients(results, incoming, {n: x for n, x in operands.items() if _is_leaf(n, case)})
         return local_parts(seen | operands)
 
@@ -128,12 +133,30 @@ class Oracle:
         precise, seen = self._precise.get(name), [each.get(name) for each in others]
         if not (isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())):
             return Expected(value, role, makers=makers) if all(_equal(value, e) for e in (precise, *seen)) else None
+        if role == "gradient" and self._cancels(name):
+            return None
         allowance = _allowance(precise, seen, self._eps, self._scale)
         return None if allowance is None else Expected(precise.to(value.dtype), role, atol=allowance, makers=makers)  # type: ignore[union-attr]
+
+    def _cancels(self, gradient: str) -> bool:
+        """Whether it is zero only because its terms cancel. One process rounds those alike, so it shows no error."""
+        if _largest(self._precise[gradient]) > MULTIPLE * self._eps * self._scale:
+            return False
+        upset = self._run(lambda _, made: made, upset=True)[gradient]
+        return _largest(upset) > MULTIPLE * _largest(self._precise[gradient])
 
     @cached_property
     def _scale(self) -> float:
         return max(_largest(self._tensor(each)) for each in self._case.operands)
+
+
+def _upset_backward(results: Sequence[torch.Tensor]) -> None:
+    """Each step of the backward pass scales each of its gradients by another factor near 1."""
+    nodes, random = [each.grad_fn for each in results], Random(0)
+    for node in nodes:
+        if node is not None:
+            node.register_hook(lambda found, _: tuple(g if g is None else g * random.uniform(0.9, 1.1) for g in found))
+            nodes += dict.fromkeys(each for each, _ in node.next_functions if each not in nodes)
 
 
 def _is_leaf(name: str, case: Case) -> bool:

@@ -1,0 +1,145 @@
+"""The dtensor family on real ranks: what gets each verdict, and what must not."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from conftest import PLANTED, ROOT, UNDER_TEST, conform, dtensor_case, run_script, stored_run
+from harness._families.dtensor.case import Call
+from harness._triage.known import load_known
+
+case = dtensor_case
+ENTRIES = [entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.family == "dtensor"]
+WITH_GRADIENT = {"incoming": ("S0",)}
+
+RIGHT = {
+    **{f"identity on {how}": case("x0.clone()", (5, 2), how) for how in ("R", "S0", "S1", "Psum", "Pavg", "Pmin")},
+    "empty shards": case("x0.sum(0)", (1, 3), "S0"),
+    "sharded twice": case("x0.redistribute(placements=to)", (5, 3), "S0 S0", mesh=(2, 1), to=("S1", "R")),
+    "rounding": case("x0.sum()", (301,), "Psum", dtype="bfloat16"),
+    "gradient": case("x0.sin()", (5,), "Pavg", **WITH_GRADIENT),
+    "a write through a view": case("x0[:, 1:].mul_(3)", (3, 3), "S0"),
+}
+FAULTY = {
+    "aten.tanh": case("torch.tanh(x0)", (5, 3, 4), "Pavg", dtype="float64"),
+    "aten.cosh": case("x0.cosh()", (2,), "R"),
+    "aten.atan": case("x0.atan()", (2,), "S0"),
+    "aten.asinh": case("x0.asinh()", (2,), "S0"),
+    "aten.erf": case("x0.erf()", (2,), "S0"),
+    "aten.sigmoid_backward": case("x0.sigmoid()", (2,), "S0", **WITH_GRADIENT),
+    "aten.trunc": case("x0.trunc()", (2,), "S0"),
+    "aten.floor": case("x0.floor()", (4,), "S0"),
+    "aten.fill_": case("x0.fill_(2)", (2,), "S0"),
+    "aten.huber_loss": case("F.huber_loss(x0, x0 * 0)", (3,), "S0"),
+}
+SLIGHTLY_OFF, WHEN_TRACED = case("x0.exp2()", (2,), "S0"), case("x0.sinc()", (2,), "S0")
+THE_SAME_RULE = case("F.tanhshrink(x0)", (2,), "Psum")
+UNSUPPORTED = {
+    "no sharding rule": case("x0.take(x0.long() * 0)", (2,), "S0"),
+    "too many placements": case("x0.ceil()", (2,), "S0"),
+    "on plain tensors too": case("torch.log1p(x0.abs())", (2,), "S0"),
+}
+KNOWN = case("F.mse_loss(x0, x0 * 0)", (3,), "S0")
+AFTER_KNOWN = replace(KNOWN, calls=(*KNOWN.calls, Call("dtensor.tanh", "(y0 / 8).tanh()")))
+LEAVES_LOSS_PARALLEL_ON = case("with loss_parallel():\n    y = x0.trunc()\ny", (2,), "S0")
+AFTER_LOSS_PARALLEL = case("x0.log_softmax(1)", (2, 2), "R")
+
+
+def rerun(folder, dtensors, cases, *flags):
+    source = stored_run(folder / "cases", [(dtensors.subject(each), mode) for each, mode in cases])
+    return conform("run", "--cases-from", source, *flags, out=folder / "run")
+
+
+@pytest.fixture(scope="module")
+def planted(dtensors, tmp_path_factory):
+    others = [SLIGHTLY_OFF, WHEN_TRACED, THE_SAME_RULE, AFTER_KNOWN, LEAVES_LOSS_PARALLEL_ON, AFTER_LOSS_PARALLEL]
+    cases = [(each, "eager") for each in (KNOWN, *RIGHT.values(), *FAULTY.values(), *UNSUPPORTED.values(), *others)]
+    cases += [(WHEN_TRACED, "aot_eager"), (RIGHT["gradient"], "aot_eager")]
+    flags = ["--modes", "eager,aot_eager", "--preload", PLANTED / "on_dtensors.py"]
+    done = rerun(tmp_path_factory.mktemp("dtensor"), dtensors, cases, *flags)
+    results = {(each["case"], each["mode"]): each for each in done.results}
+    done.of = lambda case, mode="eager": results[dtensors.subject(case).id, mode]
+    return done
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_what_is_right_passes(planted, name):
+    assert planted.of(RIGHT[name])["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("op", FAULTY)
+def test_a_fault_is_new_and_its_step_is_named(planted, op):
+    finding = planted.new[planted.of(FAULTY[op])["finding"]]
+    assert finding["verdict"] == ("error" if op == "aten.trunc" else "wrong")
+    assert finding["where"][:1] == [op] or (op, "conform_fixes" in finding_script(planted, finding)) == (
+        "aten.huber_loss",
+        True,
+    )
+
+
+def finding_script(done, finding):
+    return (done.folder / finding["repro"]).read_text()
+
+
+def test_an_error_of_a_ten_thousandth_is_no_rounding(planted):
+    assert planted.of(SLIGHTLY_OFF)["finding"] in planted.new
+
+
+def test_compiled_values_and_gradients_are_compared(planted):
+    verdicts = [planted.of(WHEN_TRACED, mode)["verdict"] for mode in ("eager", "aot_eager")]
+    assert (verdicts, planted.of(RIGHT["gradient"], "aot_eager")["verdict"]) == (["pass", "wrong"], "pass")
+
+
+def test_one_rule_is_one_finding_with_a_plain_case(planted):
+    name = planted.of(FAULTY["aten.tanh"])["finding"]
+    assert planted.of(THE_SAME_RULE)["finding"] == name
+    (operand,) = planted.new[name]["spec"]["operands"]
+    assert (operand["shape"], operand["placements"], operand.get("dtype")) == ([], ["Psum"], None)
+
+
+@pytest.mark.parametrize("words", UNSUPPORTED)
+def test_what_is_not_judged_says_why(planted, words):
+    result = planted.of(UNSUPPORTED[words])
+    assert (result["verdict"], words in result["reason"]) == ("unsupported", True)
+
+
+def test_a_known_step_excuses_no_other(planted):
+    assert planted.findings[planted.of(KNOWN)["finding"]]["state"] == "known"
+    assert planted.of(AFTER_KNOWN)["finding"] in planted.new
+
+
+def test_an_error_leaves_nothing_behind_for_the_next_case(planted):
+    assert [planted.of(each)["verdict"] for each in (LEAVES_LOSS_PARALLEL_ON, AFTER_LOSS_PARALLEL)] == ["error", "pass"]
+
+
+@pytest.mark.slow
+def test_a_repro_fails_with_the_fault_and_not_without(planted, tmp_path):
+    script = finding_script(planted, planted.new[planted.of(FAULTY["aten.tanh"])["finding"]])
+    (tmp_path / "with.py").write_text(script)
+    (tmp_path / "without.py").write_text(script.replace("@handles(aten.tanh.default)", ""))
+    faulty, mended = (run_script(tmp_path / f"{each}.py") for each in ("with", "without"))
+    assert (faulty.returncode, "AssertionError: rank" in faulty.stderr, mended.returncode) == (1, True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--fix"]])
+def test_each_witness_shows_its_own_fault_and_each_fix_mends_it(dtensors, flags, tmp_path):
+    entries = [e for e in ENTRIES if "2.13.0" in e.seen_on and (e.fix or not flags)]
+    modes = ["eager", "aot_eager", "inductor"] if flags else ["eager", "aot_eager"]
+    cases = [(e, m) for e in entries for m in (modes if flags else [next(filter(e.covers_mode, modes), "inductor")])]
+    done = rerun(tmp_path, dtensors, [(e.witness, mode) for e, mode in cases], "--python", sys.executable, *flags)
+    results = {(each["case"], each["mode"]): each for each in done.results}
+    found = [results[dtensors.subject(e.witness).id, mode].get("finding") for e, mode in cases]
+    assert found == [None if flags else e.id for e, _ in cases]
+    assert not flags or {each["verdict"] for each in done.results} <= {"pass", "graph-break"}
+
+
+@pytest.mark.slow
+def test_the_search_finds_a_rule_unaided_and_a_seed_repeats(tmp_path):
+    flags = ["--families", "dtensor", "-k", "dtensor.tanh", "--modes", "eager", "--world-sizes", "2,4"]
+    flags += ["--python", UNDER_TEST, "--preload", PLANTED / "on_dtensors.py"]
+    first, second = (conform("run", *flags, out=tmp_path / name) for name in "ab")
+    assert "aten.tanh" in [finding["where"][0] for finding in first.new.values()]
+    assert [each["case"] for each in first.results] == [each["case"] for each in second.results]
+    assert [2, 2] in [each["spec"]["mesh"] for each in first.results]

@@ -1,0 +1,128 @@
+"""The dtensor family's own logic: shards, the oracle, drawing, shrinking and its file."""
+
+import shutil
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from conftest import ROOT, dtensor_case
+from harness import ConformError
+from harness._families.base import Space
+from harness._families.dtensor import opinfo
+from harness._families.dtensor.catalog import load_catalog
+from harness._families.dtensor.family import DTensors
+from harness._families.dtensor.placements import kinds
+from harness._program.nodes import Inapplicable
+from harness._program.shards import joined, span
+from harness._search.draws import stream
+
+CASES = ROOT / "cases"
+
+
+def chunks(whole, ranks, dim):
+    parts = list(whole.chunk(ranks, dim))
+    return parts + [whole.narrow(dim, 0, 0)] * (ranks - len(parts))
+
+
+@given(st.integers(1, 12), st.integers(1, 5))
+def test_spans_are_those_of_chunk(length, ranks):
+    whole = torch.arange(length)
+    assert [whole.narrow(0, *span(length, ranks, at)).tolist() for at in range(ranks)] == [
+        part.tolist() for part in chunks(whole, ranks, 0)
+    ]
+
+
+@given(st.tuples(st.integers(1, 7), st.integers(1, 7)), st.tuples(*[st.integers(0, 1)] * 2), st.integers(1, 3))
+def test_shards_on_two_dimensions_join(shape, dims, ranks):
+    whole = torch.arange(shape[0] * shape[1]).view(shape)
+    parts = [part for outer in chunks(whole, 2, dims[0]) for part in chunks(outer, ranks, dims[1])]
+    assert torch.equal(joined(parts, dims, (2, ranks), shape, 0, True), whole)
+
+
+@pytest.mark.parametrize(
+    ("parts", "how", "words"),
+    [([[1], [2, 3]], 0, "has shape"), ([[1, 2, 3], [1, 2, 4]], "", "replicas differ"), ([[1, 2], [3]], 1, "no such")],
+)
+def test_parts_that_do_not_fit_are_named(parts, how, words):
+    with pytest.raises(ValueError, match=words):
+        joined([torch.tensor(part) for part in parts], [how], (2,), (3,), 0, True)
+
+
+@pytest.mark.parametrize(
+    ("length", "placements", "mesh", "expected"),
+    [
+        (4, ("S0",), (2,), {"even"}),
+        (4, ("S0",), (3,), {"empty"}),
+        (5, ("S0",), (3,), {"uneven"}),
+        (6, ("S0", "S0"), (2, 2), {"uneven", "twice"}),
+        (4, ("R", "Pmax"), (2, 2), {"partial_max"}),
+    ],
+)
+def test_kinds_of_placement(length, placements, mesh, expected):
+    assert kinds((length,), placements, mesh) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "words"),
+    [
+        ("(x0 * 0).sort()", "float32", "equal elements"),
+        ("x0.index_put((x0.long() * 0,), x0)", "float32", "writes twice"),
+        ("torch.rand_like(x0)", "float32", "random"),
+        ("x0 * 10000", "float16", "overflowing"),
+        ("x0.view(5)", "float32", "one process raises"),
+    ],
+)
+def test_what_pytorch_leaves_open_is_no_case(dtensors, code, dtype, words):
+    with pytest.raises(Inapplicable, match=words):
+        dtensors.subject(dtensor_case(code, (4,), "S0", dtype=dtype))
+
+
+@pytest.mark.parametrize(("code", "judged"), [("torch.corrcoef(x0)", False), ("x0.floor()", True), ("x0 * 1e-9", True)])
+def test_only_a_gradient_whose_terms_cancel_is_open(dtensors, code, judged):
+    subject = dtensors.subject(dtensor_case(code, (4,), "Psum", incoming=("R",)))
+    assert (subject.expected.in_full.at(0, 0)["x0.grad"] is not None) == judged
+
+
+def test_the_allowance_follows_the_dtype_and_the_conditioning(dtensors):
+    def allowance(code, dtype):
+        expected = dtensors.subject(dtensor_case(code, (4,), "S0", dtype=dtype)).expected.in_full.at(0, 0)["result"]
+        return expected.atol / float(expected.value.abs().max())
+
+    plain, coarse = (allowance("x0 + 1", dtype) for dtype in ("float32", "bfloat16"))
+    assert plain < 2e-6 < allowance("(x0 * 100).sin()", "float32") < 1e-3 < coarse < 0.1
+
+
+def test_drawn_cases_span_the_placements_and_shrink_to_valid_ones(dtensors):
+    ops = [f"dtensor.{name}" for name in ("add", "mean", "redistribute", "__setitem__")]
+    space = Space(ops[0], 4, ("float32", "bfloat16", "int64"), wanted=ops)
+    drawn = list(islice(stream(dtensors.cases(space), "seed"), 150))
+    placed = {kind for each in drawn for kind in dtensors.placed(each.case)}
+    assert placed >= {"replicate", "even", "uneven", "empty", "twice", "2d", "backward", "partial_sum", "partial_max"}
+    smaller = [list(dtensors.others(each, dtensors.smaller(each.case))) for each in drawn[:20]]
+    assert all(other.world_size <= 4 for others in smaller for other in others)
+    assert sum(map(bool, smaller)) >= 18
+
+
+def test_every_name_in_the_file_is_an_operation():
+    catalog, names = load_catalog(CASES), opinfo.names()
+    own = {*names, *(extra.op for extra in catalog.extra)}
+    assert {*catalog.swapped, *catalog.views, *catalog.may_alias, *catalog.as_sampled} <= own
+    assert len(DTensors(CASES).targets) > 500
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"x0.full_tensor()"', '"x0.full_tensor("', "not Python"),
+        ("may_alias =", "may_aliass =", "may_aliass"),
+        ("'cannot be performed", "'(cannot be performed", "regular expression"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(old, new, words, tmp_path):
+    path = shutil.copy(CASES / "dtensor.toml", tmp_path / "dtensor.toml")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ConformError, match=words):
+        load_catalog(tmp_path)
