@@ -9,6 +9,7 @@ from typing import Any
 
 from harness._families.base import Family
 from harness._families.dtensor.audit import Step, faulty_steps, recorded
+from harness._families.dtensor.edits import in_float32
 from harness._modes import EAGER
 from harness._run.torchrun import Lost
 from harness._settings import Plan
@@ -25,17 +26,40 @@ class StepTriage:
     def __init__(self, plan: Plan, executor: Executor, known: KnownFaults, clock: Clock) -> None:
         self._plan, self._executor, self._known, self._clock = plan, executor, known, clock
 
+    def clearest(self, family: Family[Any], seen: Failure) -> Failure | None:
+        """The failure in eager, and in float32 if it shows there: a coarser dtype blurs which step is wrong."""
+        case, failure = seen.subject.case, seen
+        if seen.mode != EAGER:
+            failure = Failure(seen.subject, EAGER, self._executor.trial(seen.subject, EAGER))
+            if failure.judgement.verdict != seen.judgement.verdict:
+                return None
+        coarse = failure.judgement.verdict == "wrong" and any(each.dtype.endswith("16") for each in case.operands)
+        for finer in family.others(seen.subject, [in_float32(case)] * coarse):
+            if (judgement := self._executor.trial(finer, EAGER)).verdict == "wrong":
+                return Failure(finer, EAGER, judgement)
+        return failure
+
+    def stalled_by(self, failure: Failure) -> tuple[Entry, Failure] | None:
+        """Ranks that hang or die tell of no step. So it takes an entry whose fix lets them finish, with the result."""
+        subject, verdict = failure.subject, failure.judgement.verdict
+        for entry in self._known.in_force if verdict in ("hang", "crash") else ():
+            suspect = entry.step and verdict in entry.verdicts and entry.covers_calls(subject.traits)
+            if suspect and entry.fix and entry.fix not in subject.patch.fixes and self._known.stands(entry):
+                cured = replace(subject, patch=subject.patch | entry.patch)
+                judgement = self._executor.trial(cured, failure.mode)
+                if judgement.is_right or judgement.verdict in ("wrong", "error"):
+                    return entry, Failure(cured, failure.mode, judgement)
+        return None
+
     def owners(self, failure: Failure) -> list[tuple[Step, Entry | None]]:
         """Each step that goes wrong, with the entry or draft that covers it."""
         return [(step, self._owner(step, failure)) for step in self._audit(failure)]
 
-    def left_by_fixes(self, entries: Sequence[Entry], failure: Failure) -> Failure | None:
+    def with_fixes(self, entries: Sequence[Entry], failure: Failure) -> Failure | None:
         """A fix shows what else there is in the same step."""
         subject = failure.subject
         cured = replace(subject, patch=reduce(or_, (entry.patch for entry in entries), subject.patch))
-        if cured.patch != subject.patch and (rest := self._executor.trial(cured, EAGER)).is_fault:
-            return Failure(cured, EAGER, rest)
-        return None
+        return Failure(cured, EAGER, self._executor.trial(cured, EAGER)) if cured.patch != subject.patch else None
 
     def diagnose(self, family: Family[Any], drawn: Step, seen: Failure) -> Diagnosis:
         """Shrinks the case while that rule does that harm, and leaves drafts for the later cases that meet it."""
@@ -54,7 +78,6 @@ class StepTriage:
         return Diagnosis(name, failure, {EAGER: failure.judgement}, found.hit_rate, minimal, entry, step=step)
 
     def _audit(self, failure: Failure) -> list[Step]:
-        """In eager. A rank that hangs or dies tells of no step."""
         subject, verdict = failure.subject, failure.judgement.verdict
         if verdict in ("wrong", "error") and failure.mode == EAGER:
             with suppress(Lost):

@@ -56,20 +56,28 @@ class Triager:
 
     def _by_steps(self, seen: Failure) -> Attribution | None:
         """None if no step of DTensor's is seen to go wrong."""
-        failure = seen
-        if seen.mode != EAGER:
-            failure = Failure(seen.subject, EAGER, self._executor.trial(seen.subject, EAGER))
-            if failure.judgement.verdict != seen.judgement.verdict:
-                return None
+        if stalled := self._steps.stalled_by(seen):
+            return self._beneath(stalled[1]) or self._credit(stalled[:1], seen)
+        if not (failure := self._steps.clearest(self._families[seen.subject.family], seen)):
+            return None
         owners = self._steps.owners(failure)
         if step := next((step for step, entry in owners if entry is None), None):
             return self._investigate_step(step, failure)
         entries = [entry for _, entry in owners if entry]
-        if rest := self._steps.left_by_fixes(entries, failure):
-            inner = self._by_steps(rest) or self._by_case(rest)
-            if all(inner.id != entry.id for entry in self._known.in_force):
-                return inner
-        return self._credit(entries, seen) if entries else None
+        if not entries:
+            return None
+        return self._beneath(self._steps.with_fixes(entries, failure)) or self._credit(entries, seen)
+
+    def _beneath(self, cured: Failure | None) -> Attribution | None:
+        """What a fix leaves, unless that is known too."""
+        if not (cured and cured.judgement.is_fault):
+            return None
+        inner = self._by_steps(cured) or self._by_case(cured)
+        if all(inner.id != entry.id for entry in self._known.in_force):
+            return inner
+        if inner.finding:  # it is not published, so the next case to meet it must be
+            self._reported.discard(inner.id)
+        return None
 
     def _investigate_step(self, step: Step, seen: Failure) -> Attribution:
         diagnosis = self._steps.diagnose(self._families[seen.subject.family], step, seen)
@@ -98,7 +106,8 @@ class Triager:
         decided = [entry for entry in known if entry not in account.undecided]
 
         def is_known(failure: Failure) -> bool:
-            return bool(self._matcher.explain(failure, decided).entries)
+            in_steps = family.audited and any(owner for _, owner in self._steps.owners(failure))
+            return in_steps or bool(self._matcher.explain(failure, decided).entries)
 
         found = Minimizer(self._executor, family, self._cheap_modes, is_known, self._clock).minimize(account.rest)
         minimal = found.reduced is not None and not self._clock.out_of_time()

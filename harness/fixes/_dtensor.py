@@ -53,10 +53,13 @@ def _with_arguments(schema: Any, arguments: tuple[Any, ...], **keywords: Any) ->
     return type(schema)(schema.op, arguments, schema.kwargs_schema | keywords, schema.schema_info)
 
 
-def _replicated(tensor: Any, keeps: Function = lambda placement: False) -> Any:
+def _replicated(tensor: Any, *, but_for_batch: bool) -> Any:
     if not hasattr(tensor, "placements"):
         return tensor
-    return tensor.redistribute(placements=[p if keeps(p) else _dtensors().Replicate() for p in tensor.placements])
+    keep = but_for_batch and len(tensor) >= tensor.device_mesh.size() and len(tensor) % tensor.device_mesh.size() == 0
+    return tensor.redistribute(
+        placements=[p if keep and p.is_shard(0) else _dtensors().Replicate() for p in tensor.placements]
+    )
 
 
 def _install_mean_losses(patcher: Patcher) -> None:
@@ -87,7 +90,9 @@ def _install_slice_gradient(patcher: Patcher) -> None:
         gradient, sizes, dim, *rest = schema.args_schema
         return rule(_with_arguments(schema, (gradient, sizes, dim % len(sizes), *rest)))
 
-    _wrap_rule(patcher, _aten.slice_backward.default, place)
+    for op in (_aten.slice_backward.default, _aten.select_backward.default):
+        if not _without_rule(op):
+            _wrap_rule(patcher, op, place)
 
 
 def _install_logsumexp(patcher: Patcher) -> None:
@@ -141,7 +146,7 @@ def _install_same_choice(patcher: Patcher) -> None:
 
 def _install_convolution(patcher: Patcher) -> None:
     def convolve(handler: Function, input_at: int, op: Any, given: Any, named: Any) -> Any:
-        moved = [_replicated(each, lambda p, at=at: at <= input_at and p.is_shard(0)) for at, each in enumerate(given)]
+        moved = [_replicated(each, but_for_batch=at <= input_at) for at, each in enumerate(given)]
         return handler(op, tuple(moved), named)
 
     handlers = _dtensors().DTensor._op_dispatcher._custom_op_handlers
@@ -164,7 +169,7 @@ DTENSOR_FIXES = (
     ),
     Fix(
         "dtensor_slice_gradient",
-        "the gradient of a slice along a negative dimension is right",
+        "the gradient of a slice or an index along a negative dimension is right",
         lambda: _without_rule(_aten.slice_backward.default),
         _install_slice_gradient,
     ),

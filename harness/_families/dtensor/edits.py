@@ -21,7 +21,7 @@ def smaller(case: Case, *, resize: bool) -> Iterator[Case]:
     yield from _fewer_calls(case)
     yield from _smaller_meshes(case)
     yield from _plainer_placements(case, lambda placement: [REPLICATE])
-    yield _each_operand(case, lambda each: replace(each, dtype="float32") if each.is_float else each)
+    yield in_float32(case)
     for at, each in enumerate(case.operands):
         if each.grad and sum(other.grad for other in case.operands) > 1:
             yield case.with_operands({at: replace(each, grad=False)})
@@ -35,6 +35,10 @@ def plainer(case: Case, *, resize: bool) -> Iterator[Case]:
     yield from _plainer_placements(case, lambda placement: ["S0"] if placement != REPLICATE else [])
     if resize:
         yield _each_operand(case, _counting)
+
+
+def in_float32(case: Case) -> Case:
+    return _each_operand(case, lambda each: replace(each, dtype="float32") if each.is_float else each)
 
 
 def _each_operand(case: Case, change: Callable[[Operand], Operand]) -> Case:

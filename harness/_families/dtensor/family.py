@@ -51,6 +51,10 @@ class DTensors(Family[Case]):
         self._check(case)
         oracle = Oracle(case)
         self._check_aliases(case, oracle)
+        if any("out=" in call.code for call in case.calls) and any(
+            oracle.values[f"x{at}"].shape != each.shape for at, each in enumerate(case.operands)
+        ):
+            raise Inapplicable("it resizes its `out`, which is deprecated")
         ops = tuple(call.op for call in case.calls)
 
         def expectation(runs: int) -> Expectation:
@@ -62,7 +66,8 @@ class DTensors(Family[Case]):
         ]
         if not judged:
             raise Inapplicable("rounding decides all that it computes")
-        traits = [frozenset(self._traits(case, call)) for call in case.calls]
+        made = [f"dtype={dtype}".replace("torch.", "") for dtype in oracle.dtypes]  # a backend may refuse to move one
+        traits = [frozenset([*self._traits(case, call), *made]) for call in case.calls]
         return Subject(
             self.name,
             case,

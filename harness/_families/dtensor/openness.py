@@ -21,7 +21,7 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Any] = []
-        self.eps = 0.0  # of the coarsest float among the results
+        self.dtypes: set[torch.dtype] = set()  # of the results
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -37,9 +37,7 @@ class Trace(TorchDispatchMode):
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)
-        for each in tree_leaves(result):
-            if isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex()):
-                self.eps = max(self.eps, torch.finfo(each.dtype).eps)
+        self.dtypes |= {each.dtype for each in tree_leaves(result) if isinstance(each, torch.Tensor)}
         check_headroom(tree_leaves(result))
         return result
 

@@ -55,8 +55,8 @@ class Oracle:
         if any(each.layout != torch.strided or each.numel() > _MOST_ELEMENTS for each in tensors):
             raise Inapplicable("a result is sparse or too large")
         check_headroom(tensors)  # gradients are not traced
-        floats = [torch.finfo(getattr(torch, each.dtype)).eps for each in case.operands if each.is_float]
-        self._eps = max([self._trace.eps, *floats])
+        self.dtypes = self._trace.dtypes | {getattr(torch, each.dtype) for each in case.operands}
+        self._eps = max((torch.finfo(d).eps for d in self.dtypes if d.is_floating_point or d.is_complex), default=0.0)
 
     @property
     def last_ops(self) -> Sequence[Any]:
