@@ -65,10 +65,10 @@ def case_id(case):
     return identify(case.calls[-1].op, case.to_json())
 
 
-def dtensor_case(code, shape, placements, *, mesh=(2,), dtype="float32", to=(), incoming=()):
+def dtensor_case(code, shape, placements, *, op="clone", mesh=(2,), dtype="float32", to=(), incoming=()):
     """Of one call on one operand."""
     operand = dtensor.Operand(shape, "0.75 -1.5 2.625 0.3 -0.4", tuple(placements.split()), dtype, bool(incoming))
-    return dtensor.Case(mesh, (operand,), (dtensor.Call("dtensor.clone", code, to),), incoming)
+    return dtensor.Case(mesh, (operand,), (dtensor.Call(f"dtensor.{op}", code, to),), incoming)
 
 
 def stored_run(folder, cases, device="cpu"):

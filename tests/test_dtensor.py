@@ -36,7 +36,7 @@ FAULTY = {
 SLIGHTLY_OFF, WHEN_TRACED = case("x0.exp2()", (2,), "S0"), case("x0.sinc()", (2,), "S0")
 THE_SAME_RULE = case("F.tanhshrink(x0)", (2,), "Psum")
 UNSUPPORTED = {
-    "no sharding rule": case("x0.take(x0.long() * 0)", (2,), "S0"),
+    "no sharding rule": case("torch.histogram(x0, 2)", (2,), "S0"),
     "too many placements": case("x0.ceil()", (2,), "S0"),
     "on plain tensors too": case("torch.log1p(x0.abs())", (2,), "S0"),
 }
@@ -72,10 +72,7 @@ def test_what_is_right_passes(planted, name):
 def test_a_fault_is_new_and_its_step_is_named(planted, op):
     finding = planted.new[planted.of(FAULTY[op])["finding"]]
     assert finding["verdict"] == ("error" if op == "aten.trunc" else "wrong")
-    assert finding["where"][:1] == [op] or (op, "conform_fixes" in finding_script(planted, finding)) == (
-        "aten.huber_loss",
-        True,
-    )
+    assert finding["where"][0] == op
 
 
 def finding_script(done, finding):

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import harness
-from conftest import ROOT
+from conftest import ROOT, dtensor_case, stored_run
 from harness._cli.bisect import first_bad
 from harness._cli.main import main
 from harness._cli.matrix import Matrix, jobs
@@ -166,6 +166,25 @@ def test_link_copy_and_filters(page, stacked_run):
     page.locator('[data-mode="aot_eager"][data-size="3"]').press("Enter")
     count = sum((r["mode"], r["world_size"]) == ("aot_eager", 3) for r in stacked_run.results)
     expect(page.locator("#case-count")).to_contain_text(f"of {count} matching")
+
+
+def test_an_operation_is_looked_up_by_placement(page, dtensors, tmp_path):
+    calls = {"nn.functional.mse_loss": "F.mse_loss(x0, x0 * 0)", "mean": "x0.mean()"}
+    cases = [dtensor_case(code, (3,), "S0", op=op) for op, code in calls.items()]
+    source = stored_run(tmp_path / "cases", [(dtensors.subject(case), "eager") for case in cases])
+    done = conform("run", "--cases-from", source, "--modes", "eager", out=tmp_path / "run")
+    page.goto((done.folder / "report.html").as_uri())
+    rows = page.locator("#placement-table tbody tr:visible")
+    uneven = page.locator("#placement-table thead th").all_inner_texts().index("uneven shards") - 1
+    for typed, said in (("torch.mean", "✓ 1"), ("F.mse", "▲ 1")):
+        page.fill("#placement-search", typed)
+        expect(rows).to_have_count(1)
+        cells = rows.locator("td").all_inner_texts()[:-1]
+        assert (cells[uneven], "".join(cells)) == (said, said)
+    rows.get_by_role("link").click()
+    expect(page.locator("#dtensor-mean-loss-uneven")).to_have_attribute("open", "")
+    page.locator('[data-op="dtensor.*"]').click()
+    expect(page.locator("#case-count")).to_contain_text("of 2 matching")
 
 
 def test_markup_in_messages_is_inert_on_every_page(page, tmp_path):

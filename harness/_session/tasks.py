@@ -60,6 +60,11 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     targets = {(name, op): target for name in chosen for op, target in families[name].targets.items()}
     if "inductor" not in make_backend(plan.device, plan.backend).modes:
         targets = {key: target for key, target in targets.items() if not (target.long or target.pooled)}
+    if options.families and not any(max(plan.world_sizes) >= target.min_size for target in targets.values()):
+        raise ConformError(
+            f"--families {','.join(chosen)} has no case for this device, these world sizes and these case files; "
+            "choose another family, or at least 2 ranks on cpu or cuda"
+        )
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
     # An earlier run's new findings, so that one does not vanish just because the seed changed.
     tasks = [

@@ -16,9 +16,9 @@ documentation, and in {disagree} eager and compiled code disagree. Another {unsp
 The bases are model-labelled, from PyTorch's docstrings and torch-xla's docs.
 
 Releases are those on which the witness failed. Witnesses were run on {releases};
-those for XLA on 2.9.0 only, and those for the compiler's passes and unlike members on 2.13.0 and 2.16.0.
+those for XLA on 2.9.0 only, and those for the compiler's passes, unlike members and DTensor on 2.13.0 and 2.16.0.
 "None found" means that a search of PyTorch's and torch-xla's issues showed no report;
-there may be one, and for the compiler's passes the search was brief.
+there may be one, and for the compiler's passes and DTensor the search was brief.
 A link may cover only some of an entry's operations, and a "near" one has a related cause or symptom.
 """
 _COLUMNS = "| what | where | releases | cause | remedy | public report |\n|---|---|---|---|---|---|\n"
@@ -27,6 +27,11 @@ _SECTIONS = {
     "modes-disagree": "Eager and compiled disagree",
     "unspecified": "Unspecified behaviour",
 }
+_DTENSOR = """DTensor
+
+Those with a link to the docs break its promise to work as a tensor on one device does. Of the rest, those of compiled
+modes are right in eager, and the others are deliberate limits or surprises. One seen in eager may show compiled too.
+"""
 _UNCONFIRMED = """
 ## Expected on NCCL, not confirmed
 
@@ -60,9 +65,10 @@ def findings_doc(entries: Sequence[Entry]) -> str:
     releases = sorted({release for entry in entries for release in (*entry.seen_on, *entry.absent_on)}, key=Version)
     counts = {"documented": documented, "disagree": disagree, "unspecified": unspecified}
     page = _HEAD.format(faults=documented + disagree, releases=", ".join(releases), **counts)
-    for basis, heading in _SECTIONS.items():
-        silent_first = sorted(by_basis[basis], key=lambda entry: entry.verdicts[0] != "wrong")
-        page += f"\n## {heading}\n\n{_COLUMNS}"
+    sections = {f"{_SECTIONS[b]}\n": [e for e in own if e.family != "dtensor"] for b, own in by_basis.items()}
+    for heading, own in (sections | {_DTENSOR: [entry for entry in entries if entry.family == "dtensor"]}).items():
+        silent_first = sorted(own, key=lambda entry: entry.verdicts[0] != "wrong")
+        page += f"\n## {heading}\n{_COLUMNS}"
         page += "".join(f"| {' | '.join(_cells(entry, releases))} |\n" for entry in silent_first)
     page += _UNCONFIRMED + "".join(f"| {e.title} | {e.cause} | {e.workaround} |\n" for e in entries if e.unconfirmed)
     return page + _TWO_JOBS

@@ -1,5 +1,7 @@
 """A --preload file with faults in DTensor, each in an op of its own."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch._decomp import decomposition_table
@@ -10,7 +12,8 @@ aten = torch.ops.aten
 
 def handles(op):
     def plant(body):
-        DTensor._op_dispatcher._custom_op_handlers[op] = lambda _, arguments, keywords: body(*arguments)
+        handler = functools.wraps(body)(lambda _, arguments, keywords: body(*arguments))
+        DTensor._op_dispatcher._custom_op_handlers[op] = handler
 
     return plant
 
