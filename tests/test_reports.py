@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import harness
-from conftest import ROOT, dtensor_case, stored_run
+from conftest import ROOT, conform, dtensor_case, stored_run
 from harness._cli.bisect import first_bad
 from harness._cli.main import main
 from harness._cli.matrix import Matrix, jobs

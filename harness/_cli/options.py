@@ -76,7 +76,12 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the interpreter whose torch is tested")
     add("--world-sizes", type=_sizes, metavar="2,3")
     add("--modes", type=_modes, metavar="eager,aot_eager,inductor")
-    add("--families", type=_names, metavar="collective,dataflow", help="the kinds of program to search; default: all")
+    add(
+        "--families",
+        type=_names,
+        metavar="collective,dataflow,dtensor",
+        help="the kinds of program to search; default: all",
+    )
     add("--passes", type=_names, metavar="NAME,...", help="the compiler's passes to test; default: all that run here")
     add(
         "--config", type=_setting, action="append", metavar="NAME=VALUE", help="set an option of torch; may be repeated"
