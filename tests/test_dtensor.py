@@ -29,6 +29,7 @@ FAULTY = {
     "aten.erf": case("x0.erf()", (2,), "S0"),
     "aten.sigmoid_backward": case("x0.sigmoid()", (2,), "S0", **WITH_GRADIENT),
     "aten.trunc": case("x0.trunc()", (2,), "S0"),
+    "aten.frac": case("x0.neg().frac()", (), "R"),
     "aten.floor": case("x0.floor()", (4,), "S0"),
     "aten.fill_": case("x0.fill_(2)", (2,), "S0"),
     "aten.huber_loss": case("F.huber_loss(x0, x0 * 0)", (3,), "S0"),
@@ -71,7 +72,7 @@ def test_what_is_right_passes(planted, name):
 @pytest.mark.parametrize("op", FAULTY)
 def test_a_fault_is_new_and_its_step_is_named(planted, op):
     finding = planted.new[planted.of(FAULTY[op])["finding"]]
-    assert finding["verdict"] == ("error" if op == "aten.trunc" else "wrong")
+    assert finding["verdict"] == {"aten.trunc": "error", "aten.frac": "crash"}.get(op, "wrong")
     assert finding["where"][0] == op
 
 

@@ -19,6 +19,7 @@ _HARMS = {
     "copy": "copies where a view is due, so a write is lost,",
     "disagree": "is placed in different ways by the ranks",
     "raises": "raises",
+    "stalls": "hangs or crashes",
 }
 _OPERANDS = {  # the first that a step has names its finding
     "partial": "a Partial operand",
@@ -38,7 +39,7 @@ def covers(entry: Entry, step: Step, failure: Failure) -> bool:
         return False
     if step.harm == "raises":
         return "error" in entry.verdicts and bool(re.search(entry.error, failure.judgement.detail))
-    return "wrong" in entry.verdicts
+    return (failure.judgement.verdict if step.harm == "stalls" else "wrong") in entry.verdicts
 
 
 def operands(step: Step) -> str:
@@ -64,7 +65,7 @@ def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
     """A draft of the case's entry, for its step."""
     traits = [f"harm={step.harm}", f"placed={operands(step)}"]
     own = {"title": title(step, failure), "ops": ["dtensor.*"], "traits": [], "trigger": [], "symptoms": []}
-    verdicts = ["error"] if step.harm == "raises" else list(dict.fromkeys([*entry.verdicts, "wrong"]))
+    verdicts = entry.verdicts if step.harm in ("raises", "stalls") else list(dict.fromkeys([*entry.verdicts, "wrong"]))
     own["error"] = words(failure) or entry.error
     return entry.model_copy(update=own | {"where": [step.op], "step": traits, "verdicts": verdicts, "backends": []})
 

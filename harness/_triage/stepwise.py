@@ -10,6 +10,7 @@ from typing import Any
 from harness._families.base import Family
 from harness._families.dtensor.audit import Step, faulty_steps, recorded
 from harness._families.dtensor.edits import in_float32
+from harness._families.subject import Subject
 from harness._modes import EAGER
 from harness._run.torchrun import Lost
 from harness._settings import Plan
@@ -20,6 +21,9 @@ from harness._triage.known import Entry
 from harness._triage.minimizer import Minimizer
 from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
+from harness._worker.outcome import Outcome
+
+_MOST_STEPS = 60
 
 
 class StepTriage:
@@ -39,21 +43,12 @@ class StepTriage:
                 return Failure(finer, EAGER, judgement)
         return failure
 
-    def stalled_by(self, failure: Failure) -> tuple[Entry, Failure] | None:
-        """Ranks that hang or die tell of no step. So it takes an entry whose fix lets them finish, with the result."""
-        subject, verdict = failure.subject, failure.judgement.verdict
-        for entry in self._known.in_force if verdict in ("hang", "crash") else ():
-            suspect = entry.step and verdict in entry.verdicts and entry.covers_calls(subject.traits)
-            if suspect and entry.fix and entry.fix not in subject.patch.fixes and self._known.stands(entry):
-                cured = replace(subject, patch=subject.patch | entry.patch)
-                judgement = self._executor.trial(cured, failure.mode)
-                if judgement.is_right or judgement.verdict in ("wrong", "error"):
-                    return entry, Failure(cured, failure.mode, judgement)
-        return None
+    def owners(self, failure: Failure, *, patient: bool = False) -> list[tuple[Step, Entry | None]]:
+        """Each step that goes wrong, with the entry or draft that covers it.
 
-    def owners(self, failure: Failure) -> list[tuple[Step, Entry | None]]:
-        """Each step that goes wrong, with the entry or draft that covers it."""
-        return [(step, self._owner(step, failure)) for step in self._audit(failure)]
+        Unless it is `patient`, it does not wait for other ranks once one has raised, and may miss what came before.
+        """
+        return [(step, self._owner(step, failure)) for step in self._audit(failure, patient)]
 
     def with_fixes(self, entries: Sequence[Entry], failure: Failure) -> Failure | None:
         """A fix shows what else there is in the same step."""
@@ -77,15 +72,34 @@ class StepTriage:
         minimal = found.reduced is not None and not self._clock.out_of_time()
         return Diagnosis(name, failure, {EAGER: failure.judgement}, found.hit_rate, minimal, entry, step=step)
 
-    def _audit(self, failure: Failure) -> list[Step]:
+    def _audit(self, failure: Failure, patient: bool) -> list[Step]:
         subject, verdict = failure.subject, failure.judgement.verdict
-        if verdict in ("wrong", "error") and failure.mode == EAGER:
-            with suppress(Lost):
-                outcome = self._executor.run_patched(replace(subject, source=recorded(subject.source)))
+        with suppress(Lost):
+            if failure.mode == EAGER and verdict in ("hang", "crash"):
+                return self._stalling(subject)
+            if failure.mode == EAGER and verdict in ("wrong", "error"):
+                steps = faulty_steps(self._record(subject, most=None, raises=not patient), subject.world_size)
                 # An error is the fault of the step that raised it, unless another has handed that one nonsense.
-                harmless = ("value", "copy") if verdict == "error" else ("raises",)
-                return [step for step in faulty_steps(outcome, subject.world_size) if step.harm not in harmless]
+                return [s for s in steps if s.harm not in (("value", "copy") if verdict == "error" else ("raises",))]
         return []
+
+    def _stalling(self, subject: Subject) -> list[Step]:
+        """Ranks that hang or die send nothing. So they are stopped ever later, until a step leaves them with
+        nonsense or does not end."""
+        stopped_at: list[Step] = []
+        for most in range(_MOST_STEPS):
+            outcome = self._record(subject, most=most, raises=False)
+            if outcome.stuck or outcome.deaths:
+                return [step.stalling() for step in stopped_at]
+            steps = faulty_steps(outcome, subject.world_size)
+            if nonsense := [step for step in steps if step.harm in ("misfit", "disagree")]:
+                return nonsense
+            if not (stopped_at := [step for step in steps if step.harm == "raises"]):
+                break
+        return []
+
+    def _record(self, subject: Subject, *, most: int | None, raises: bool) -> Outcome:
+        return self._executor.run_patched(replace(subject, source=recorded(subject.source, most=most, raises=raises)))
 
     def _owner(self, step: Step, failure: Failure) -> Entry | None:
         entries = (*self._known.in_force, *self._known.drafts)

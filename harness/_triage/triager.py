@@ -56,11 +56,11 @@ class Triager:
 
     def _by_steps(self, seen: Failure) -> Attribution | None:
         """None if no step of DTensor's is seen to go wrong."""
-        if stalled := self._steps.stalled_by(seen):
-            return self._beneath(stalled[1]) or self._credit(stalled[:1], seen)
         if not (failure := self._steps.clearest(self._families[seen.subject.family], seen)):
             return None
         owners = self._steps.owners(failure)
+        if failure.judgement.verdict == "error" and not (owners and all(entry for _, entry in owners)):
+            owners = self._steps.owners(failure, patient=True)
         if step := next((step for step, entry in owners if entry is None), None):
             return self._investigate_step(step, failure)
         entries = [entry for _, entry in owners if entry]

@@ -86,8 +86,9 @@ class Executor:
         return self.pool.run(self._request(source, EAGER), source.world_size, patience)
 
     def run_patched(self, subject: Subject) -> Outcome:
-        """In eager, and unjudged. Raises Lost."""
-        return self.pool.run(self._patched(subject, EAGER), subject.world_size, self._timeout)
+        """In eager, unjudged, and with a first attempt's patience. Raises Lost."""
+        patience = min(self._timeout, _FIRST_PATIENCE * self.backend.slowness)
+        return self.pool.run(self._patched(subject, EAGER), subject.world_size, patience)
 
     def trial(self, subject: Subject, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
         """With `reuse`, the function compiled for the last subject serves again if its source is the same."""

@@ -14,7 +14,7 @@ _COMPILER = (
 _REPLAYS_A_CUDA_GRAPH = "torch._inductor.compile_fx.run"
 # These also run the program's own code or launch its kernels, so they can hold a real hang.
 _IMPORTER = "importlib."
-_LAUNCHERS = ("triton.", "torch._inductor.runtime.", "torch.distributed.tensor._sharding_prop.")
+_LAUNCHERS = ("triton.", "torch._inductor.runtime.")
 
 
 class Activity:

@@ -24,12 +24,11 @@ from harness._worker import flight, heap, user_values, wire
 from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
-from harness._worker.planning import PlanningLimit, TooManyStrategies
+from harness._worker.planning import PLANNING, TooManyStrategies
 from harness._worker.watching import Watcher
 
 _counter = threading.local()
 _watcher, _batches = Watcher(), KernelBatches()  # one each, as there is one compiler in the process
-_planning = PlanningLimit()
 _MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
 # Frames that every call passes through, and so say nothing about where it failed.
 _PLUMBING = ("_ops.py", "c10d_logger.py", "typing_extensions.py", "eval_frame.py", "external_utils.py")
@@ -124,7 +123,7 @@ class Runner:
                 reply["status"] = "missing"
                 raise AttributeError(f"this torch has no {missing[0]}")
             scope, program = self._load(request)
-            _planning.start(not request["path"], compiled=bool(request["compile"]))
+            PLANNING.start(not request["path"], compiled=bool(request["compile"]))
             if request["compile"] and (switch := why_not_compiling()):
                 reply["status"] = "uncompiled"
                 raise RuntimeError(f"{switch} turns compiling off, so this mode did not run")

@@ -19,6 +19,7 @@ class TooManyStrategies(BaseException):
 class PlanningLimit:
     def __init__(self) -> None:
         self._left: int | None = None
+        self._asked_at: int | None = None
         self._installed = False
 
     def start(self, on: bool, *, compiled: bool) -> None:
@@ -33,8 +34,16 @@ class PlanningLimit:
 
             placing.__init__ = counting
 
+    def has_advanced(self) -> bool:
+        """Since this was last asked. Such time counts towards no deadline, as it is bounded here."""
+        before, self._asked_at = self._asked_at, self._left
+        return None not in (before, self._left) and before != self._left
+
     def _count(self) -> None:
         if self._left is not None:
             self._left -= 1
             if self._left < 0:
                 raise TooManyStrategies(GAVE_UP)
+
+
+PLANNING = PlanningLimit()  # one, as there is one DTensor in the process

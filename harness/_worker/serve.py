@@ -24,6 +24,7 @@ from harness._worker.activity import Activity
 from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.execute import Runner, count_cuda_graph_replays, count_graph_runs, why_not_compiling
 from harness._worker.patching import Patching
+from harness._worker.planning import PLANNING
 from harness._worker.probe import run_preload
 from harness._worker.store import PromptStore
 
@@ -149,7 +150,7 @@ class _Rank:
                 stuck = 0
                 continue
             frame = sys._current_frames()[self._thread]
-            compiling = activity.is_compiling(frame)
+            compiling = activity.is_compiling(frame) | PLANNING.has_advanced()
             stuck = 0 if compiling else stuck + 1
             stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
             del frame

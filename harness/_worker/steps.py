@@ -20,20 +20,24 @@ class _Name(str):
         return str(self)
 
 
-def recording(each_round: Callable[..., Any], observe: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
-    """In place of its own values, `observe` gives `steps` and their tensors, up to any error.
+class _Enough(Exception):
+    pass
 
-    That is raised only afterwards, so that the driver does not wait for ranks that it has stranded.
+
+def recording(each_round: Any, observe: Any, *, most: int | None, raises: bool) -> tuple[Callable[..., Any], ...]:
+    """In place of its own values, `observe` gives `steps` and their tensors, up to any error or the `most` steps.
+
+    If it `raises` the error, that is only afterwards, so that the driver does not wait for ranks that it has stranded.
     """
     errors: list[Exception] = []
 
     def rounds(*arguments: Any) -> Iterator[Any]:
         yield from each_round(*arguments)
-        if errors:
+        if errors and raises:
             raise errors.pop()
 
     def record(*arguments: Any) -> dict[str, Any]:
-        recorder = _Recorder()
+        recorder = _Recorder(most)
         with ExitStack() as stack:
             for module in (_dispatch, _redistribute):
                 watched = functools.partial(recorder.redistribute, module.redistribute_local_tensor)
@@ -49,11 +53,11 @@ def recording(each_round: Callable[..., Any], observe: Callable[..., Any]) -> tu
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, most: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[dict[str, Any]] = []  # in the order in which they ended
         self.seen: dict[str, Any] = {}
-        self._count, self._keeping = 0, False
+        self._most, self._count, self._keeping = most, 0, False
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -61,6 +65,8 @@ class _Recorder(TorchDispatchMode):
         if not operands or self._keeping:
             return op(*arguments, **keywords)
         with self._step(str(op), _rule(op), (arguments, keywords)) as step:
+            if self._most is not None and len(self.steps) >= self._most:
+                raise _Enough
             result = op(*arguments, **keywords)
             if "empty" in str(op):  # what happened to be in its memory would loosen the check of the next step
                 result._local_tensor.zero_()

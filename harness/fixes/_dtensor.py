@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -137,6 +138,27 @@ def _install_integer_parts(patcher: Patcher) -> None:
     patcher.attribute(partial, "_partition_value", partition)
 
 
+def _norm_placement() -> Any:
+    return getattr(_dtensors("._ops._math_ops"), "_NormPartial", None)
+
+
+def _squares_in_float32() -> str:
+    norm = _norm_placement()
+    if not hasattr(norm, "_pre_reduce_transform") or "reduce_op" in inspect.signature(norm).parameters:
+        return "this torch has another placement for norms"
+    squared = norm(2)._pre_reduce_transform(torch.empty(1, dtype=torch.float16, device="meta"))
+    return "this torch gets it right" if squared.dtype == torch.float32 else ""
+
+
+def _install_half_norms(patcher: Patcher) -> None:
+    def widened(reduce: Function, placement: Any, tensor: torch.Tensor, *rest: Any) -> Any:
+        return reduce(placement, tensor.float() if tensor.dtype == torch.float16 else tensor, *rest).to(tensor.dtype)
+
+    for name in ("_reduce_value", "_reduce_shard_value"):
+        reduce = getattr(_norm_placement(), name)
+        patcher.attribute(_norm_placement(), name, lambda *given, reduce=reduce: widened(reduce, *given))
+
+
 def _install_same_choice(patcher: Patcher) -> None:
     strategy = type(_propagator().decomp_strategy)
     listed = strategy._get_candidate_placements
@@ -193,5 +215,6 @@ DTENSOR_FIXES = (
         _without_decompositions,
         _install_same_choice,
     ),
+    Fix("dtensor_half_norms", "float16 norms are added up in float32", _squares_in_float32, _install_half_norms),
     Fix("dtensor_convolution", "convolutions take operands in any placement", str, _install_convolution),
 )

@@ -1,6 +1,7 @@
 """A --preload file with faults in DTensor, each in an op of its own."""
 
 import functools
+import os
 
 import torch
 import torch.distributed as dist
@@ -67,6 +68,11 @@ def is_wrong_when_traced(x):
 @handles(aten.trunc.default)
 def raises_as_if_it_had_no_rule(x):
     raise NotImplementedError("trunc does not have a kernel for this sharding")
+
+
+@handles(aten.frac.default)
+def dies(x):
+    os.abort()
 
 
 @handles(aten.ceil.default)

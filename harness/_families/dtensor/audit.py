@@ -22,15 +22,21 @@ from harness._program.traits import dtype_traits
 from harness._worker.outcome import Outcome
 from harness._worker.wire import REDISTRIBUTE
 
-_RECORDING = "\nfrom harness._worker.steps import recording\neach_round, observe = recording(each_round, observe)\n"
+_RECORDING = """
+from harness._worker.steps import recording
+each_round, observe = recording(each_round, observe, most={most}, raises={raises})
+"""
 
 
 @dataclass(frozen=True)
 class Step:
     op: str  # `redistribute`, or an ATen op with no overload
     rule: str  # DTensor's function for it, or `decomposition`
-    harm: str  # value, misfit (of shape, dtype or parts), copy (for a view), disagree (on placements) or raises
+    harm: str  # value, misfit, copy, disagree, raises or stalls: see docs/dtensor.md
     traits: frozenset[str]
+
+    def stalling(self) -> "Step":
+        return replace(self, harm="stalls", traits=self.traits - {f"harm={self.harm}"} | {"harm=stalls"})
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,8 @@ class _Kept:
     name: str
 
 
-def recorded(source: Source) -> Source:
-    return replace(source, text=source.text + _RECORDING)
+def recorded(source: Source, *, most: int | None, raises: bool) -> Source:
+    return replace(source, text=source.text + _RECORDING.format(most=most, raises=raises))
 
 
 def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
@@ -143,6 +149,8 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
     if tensors := [each for each in tensors if isinstance(each, torch.Tensor)]:
         traits |= dtype_traits(str(tensors[0].dtype).removeprefix("torch."))
         traits |= {"nan" for each in _operands(step, everyone) for part in each if part.isnan().any()}
+    given = [own.get(each.name) for own in everyone for each in tree_leaves(gives[0]) if isinstance(each, _Kept)]
+    traits |= {"infinite" for part in given if isinstance(part, torch.Tensor) and not part.isfinite().all()}
     with suppress(AttributeError):
         traits |= set(_arguments(_op(step), arguments, keywords))
     return Step(op, step["rule"] or op, harm, frozenset(traits))

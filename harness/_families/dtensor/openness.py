@@ -11,6 +11,7 @@ from harness._program.nodes import Inapplicable
 
 # Which of several equal elements these pick is not documented.
 _RANKING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+_SEARCHED = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
 _HEADROOM = 16
 _BOOKKEEPING = {"detach", "alias", "lift_fresh"}
 
@@ -34,6 +35,8 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("it draws random numbers")
         if name in _RANKING and len(op._schema.returns) > 1 and _has_ties(given):
             raise Inapplicable("it picks among equal elements, or leaves their order open")
+        if name in _SEARCHED and not torch.is_tensor(given.get("sorter")) and _is_unsorted(given[_SEARCHED[name]]):
+            raise Inapplicable("it searches a sequence that is not sorted")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)
@@ -49,6 +52,10 @@ def check_headroom(values: Iterable[Any]) -> None:
             size, most = each.detach().abs(), torch.finfo(each.dtype).max
             if bool(((size > most / _HEADROOM) & (size < most)).any()):
                 raise Inapplicable("it comes close to overflowing")
+
+
+def _is_unsorted(sequence: torch.Tensor) -> bool:
+    return not bool((sequence[..., 1:] >= sequence[..., :-1]).all())
 
 
 def _has_ties(given: Mapping[str, Any]) -> bool:

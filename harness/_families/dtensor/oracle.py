@@ -133,10 +133,15 @@ class Oracle:
         precise, seen = self._precise.get(name), [each.get(name) for each in others]
         if not (isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())):
             return Expected(value, role, makers=makers) if all(_equal(value, e) for e in (precise, *seen)) else None
-        if role == "gradient" and self._cancels(name):
+        if role == "gradient" and (self._has_nonfinite_operand or self._cancels(name)):
             return None
         allowance = _allowance(precise, seen, self._eps, self._scale)
         return None if allowance is None else Expected(precise.to(value.dtype), role, atol=allowance, makers=makers)  # type: ignore[union-attr]
+
+    @cached_property
+    def _has_nonfinite_operand(self) -> bool:
+        """Autograd has other formulas for a tensor subclass, which agree only where there is a derivative."""
+        return not all(self._tensor(each).isfinite().all() for each in self._case.operands if each.grad)
 
     def _cancels(self, gradient: str) -> bool:
         """Whether it is zero only because its terms cancel. One process rounds those alike, so it shows no error."""
