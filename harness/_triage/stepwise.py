@@ -50,6 +50,18 @@ class StepTriage:
         """
         return [(step, self._owner(step, failure)) for step in self._audit(failure, patient)]
 
+    def upstream(self, failure: Failure) -> Entry | None:
+        """A faulty step can pass the audit, and still make a later one raise or hang. So a loud failure is known if
+        the case takes an ATen op that an entry names, and is right with that entry's fix."""
+        subject = failure.subject
+        for entry in self._known.in_force if failure.judgement.verdict != "wrong" else ():
+            named = entry.step and any(op.rpartition(".")[0] in entry.where for op in subject.covers)
+            if named and entry.fix and self._known.stands(entry):
+                cured = self.with_fixes([entry], failure)
+                if cured and cured.judgement.is_right:
+                    return entry
+        return None
+
     def with_fixes(self, entries: Sequence[Entry], failure: Failure) -> Failure | None:
         """A fix shows what else there is in the same step."""
         subject = failure.subject

@@ -62,7 +62,8 @@ class Triager:
         if failure.judgement.verdict == "error" and not (owners and all(entry for _, entry in owners)):
             owners = self._steps.owners(failure, patient=True)
         if step := next((step for step, entry in owners if entry is None), None):
-            return self._investigate_step(step, failure)
+            cause = self._steps.upstream(failure)
+            return self._credit([cause], seen) if cause else self._investigate_step(step, failure)
         entries = [entry for _, entry in owners if entry]
         if not entries:
             return None

@@ -123,7 +123,7 @@ class Runner:
                 reply["status"] = "missing"
                 raise AttributeError(f"this torch has no {missing[0]}")
             scope, program = self._load(request)
-            PLANNING.start(not request["path"], compiled=bool(request["compile"]))
+            PLANNING.start(not request["path"], repeats=bool(request["compile"]))
             if request["compile"] and (switch := why_not_compiling()):
                 reply["status"] = "uncompiled"
                 raise RuntimeError(f"{switch} turns compiling off, so this mode did not run")

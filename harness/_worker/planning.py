@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 _MOST_PLACINGS = 5000  # of a tensor, while it weighs them: about a second's worth
-_TRACINGS = 4  # of a compiled program
+_REPEATS = 4  # when a program is compiled or recorded
 GAVE_UP = "DTensor weighs too many placements for the search to wait"
 
 
@@ -22,8 +22,8 @@ class PlanningLimit:
         self._asked_at: int | None = None
         self._installed = False
 
-    def start(self, on: bool, *, compiled: bool) -> None:
-        self._left = _MOST_PLACINGS * (_TRACINGS if compiled else 1) if on else None
+    def start(self, on: bool, *, repeats: bool) -> None:
+        self._left = _MOST_PLACINGS * (_REPEATS if repeats else 1) if on else None
         placing = getattr(sys.modules.get("torch.distributed.tensor._dtensor_spec"), "DTensorSpec", None)
         if on and placing and not self._installed:
             self._installed, make = True, placing.__init__

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness._program.shards import local_parts
+from harness._worker.planning import PLANNING
 from harness._worker.wire import DECOMPOSITION, REDISTRIBUTE
 
 
@@ -38,6 +39,7 @@ def recording(each_round: Any, observe: Any, *, most: int | None, raises: bool) 
 
     def record(*arguments: Any) -> dict[str, Any]:
         recorder = _Recorder(most)
+        PLANNING.start(True, repeats=True)
         with ExitStack() as stack:
             for module in (_dispatch, _redistribute):
                 watched = functools.partial(recorder.redistribute, module.redistribute_local_tensor)
@@ -98,9 +100,11 @@ class _Recorder(TorchDispatchMode):
 
         def name(tensor: torch.Tensor) -> _Name:
             self._count += 1
-            # Reading a masked Partial uses up its mask.
-            masked = "Mask" in str(getattr(tensor, "placements", ""))
-            self.seen |= local_parts({f"t{self._count}": "masked" if masked else tensor})
+            self.seen[f"t{self._count}"] = "unread"
+            # Reading a masked Partial uses up its mask, and DTensor cannot gather all of its other private placements.
+            if "Mask" not in str(getattr(tensor, "placements", "")):
+                with suppress(Exception):
+                    self.seen |= local_parts({f"t{self._count}": tensor})
             return _Name(f"t{self._count}")
 
         self._keeping = True

@@ -37,6 +37,8 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("it picks among equal elements, or leaves their order open")
         if name in _SEARCHED and not torch.is_tensor(given.get("sorter")) and _is_unsorted(given[_SEARCHED[name]]):
             raise Inapplicable("it searches a sequence that is not sorted")
+        if name.startswith("max_pool") and tree_leaves(result)[0].isneginf().any():
+            raise Inapplicable("a window holds only padding, and the backward pass then writes out of bounds")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)
