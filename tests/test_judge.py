@@ -7,8 +7,9 @@ from harness._families.collective.case import Call, Case
 from harness._judge.verdict import as_reported, judge
 from harness._program.nodes import Refusal
 from harness._program.prelude import mismatches
-from harness._worker.execute import _pack, _snapshot
+from harness._worker.execute import _snapshot
 from harness._worker.outcome import Outcome
+from harness._worker.wire import pack
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def refusing(subject, pattern):
 def outcome(subject, change=lambda tensor: tensor, graphs=1):
     replies = {}
     for rank, (expected,) in enumerate(subject.expected.values):
-        seen = {name: _pack(*_snapshot(change(e.value.clone()) if rank else e.value)) for name, e in expected.items()}
+        seen = {name: pack(*_snapshot(change(e.value.clone()) if rank else e.value)) for name, e in expected.items()}
         replies[rank] = {"status": "returned", "rounds": [seen], "graphs": [graphs], "error": None}
     return Outcome(replies)
 
@@ -118,7 +119,7 @@ def test_a_mismatch_names_the_collective_that_made_the_value(family, source, nam
     calls = Call("funcol.all_reduce"), Call("dist.all_reduce", options=source)
     subject = family.subject(Case(calls))
     recorded = outcome(subject)
-    recorded.replies[1]["rounds"][0][name] = _pack(*_snapshot(torch.zeros(2)))
+    recorded.replies[1]["rounds"][0][name] = pack(*_snapshot(torch.zeros(2)))
     judgement = judge(subject.expected, recorded, needs_graph=False)
     assert [mismatch.makers for mismatch in judgement.mismatches] == [makers]
     assert judgement.message.startswith(f"rank 1, call {makers[0] + 1} ({calls[makers[0]].op}): {name}[0]")

@@ -179,7 +179,7 @@ def test_an_operation_is_looked_up_by_placement(page, dtensors, tmp_path):
     for typed, said in (("torch.mean", "✓ 1"), ("F.mse", "▲ 1")):
         page.fill("#placement-search", typed)
         expect(rows).to_have_count(1)
-        cells = rows.locator("td").all_inner_texts()[:-1]
+        cells = rows.locator("td").all_inner_texts()
         assert (cells[uneven], "".join(cells)) == (said, said)
     rows.get_by_role("link").click()
     expect(page.locator("#dtensor-mean-loss-uneven")).to_have_attribute("open", "")

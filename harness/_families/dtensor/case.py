@@ -1,7 +1,7 @@
 """The record of a case. It holds its own code and values, so it runs whichever torch drew it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -27,6 +27,14 @@ class Operand:
 
     def resized(self, shape: tuple[int, ...]) -> "Operand":
         return replace(self, shape=shape, values=" ".join(self.values.split()[: max(1, prod(shape))]))
+
+    def with_lengths(self, new: Mapping[int, int]) -> "Operand":
+        """Each length in `new` changes wherever it stands. Integers may be indices into one that shrinks."""
+        operand = self.resized(tuple(new.get(length, length) for length in self.shape))
+        if self.is_float or min(indices := [int(each) for each in operand.values.split()]) < 0:
+            return operand
+        bound = min((old for old in new if old > max(indices)), default=None)
+        return replace(operand, values=" ".join(str(each % new[bound]) for each in indices)) if bound else operand
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import torch
@@ -119,7 +120,7 @@ def _smaller_shapes(case: Case) -> Iterator[Case]:
         for new in sorted(
             {n for n in (2, ranks, ranks + 1, 2 * ranks, 2 * ranks + 1, 1) if n < old}, key=lambda n: n == 1
         ):
-            yield _each_operand(case, lambda each, old=old, new=new: _shortened(each, old, new))  # type: ignore[misc]
+            yield _each_operand(case, partial(Operand.with_lengths, new={old: new}))
 
 
 def _without_dim(operand: Operand, gone: int) -> Operand:
@@ -129,11 +130,3 @@ def _without_dim(operand: Operand, gone: int) -> Operand:
 
     shape = operand.shape[:gone] + operand.shape[gone + 1 :]
     return replace(operand.resized(shape), placements=tuple(map(moved, operand.placements)))
-
-
-def _shortened(operand: Operand, old: int, new: int) -> Operand:
-    """Integers may be indices into that length."""
-    operand = operand.resized(tuple(new if length == old else length for length in operand.shape))
-    if operand.is_float or not all(0 <= int(each) < old for each in operand.values.split()):
-        return operand
-    return replace(operand, values=" ".join(str(int(each) % new) for each in operand.values.split()))

@@ -83,10 +83,11 @@ class _Drawing:
     def _resized(self, operands: Sequence[Operand]) -> list[Operand]:
         """Equal lengths stay equal. OpInfo's own are mostly 5, 10 and 20, which few meshes divide."""
         ranks = self._space.world_size
-        choices = (2 * ranks, ranks, ranks + 1, max(1, ranks - 1), 2 * ranks + 1)
+        even = happens(self._draw, weights.ORDINARY)
+        choices = (2 * ranks, ranks) if even else (2 * ranks, ranks, ranks + 1, max(1, ranks - 1), 2 * ranks + 1)
         lengths = sorted({length for each in operands for length in each.shape if length > 1})
-        new = {old: one_of(self._draw, choices) for old in lengths if happens(self._draw, weights.ORDINARY)}
-        return [each.resized(tuple(new.get(length, length) for length in each.shape)) for each in operands]
+        new = {old: one_of(self._draw, choices) for old in lengths if even or happens(self._draw, weights.ORDINARY)}
+        return [each.with_lengths(new) for each in operands]
 
     def _alone(self, code: str, operands: Sequence[Operand]) -> Case:
         placed = self._placed(operands)

@@ -19,7 +19,7 @@ function filterPlacements() {
   const name = one("#placement-search").value.trim().toLowerCase().replace(/^(torch|dtensor|tensor|f)\./, "");
   const faulty = one("#placement-faulty").checked;
   const rows = all("#placement-table tbody tr");
-  for (const row of rows) row.hidden = !row.cells[0].textContent.toLowerCase().includes(name) || (faulty && !row.querySelector("a"));
+  for (const row of rows) row.hidden = !row.querySelector("button").textContent.toLowerCase().includes(name) || (faulty && !row.querySelector("a"));
   one("#placement-count").textContent = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
 }
 
