@@ -90,7 +90,10 @@ class StepTriage:
             if failure.mode == EAGER and verdict in ("hang", "crash"):
                 return self._stalling(subject)
             if failure.mode == EAGER and verdict in ("wrong", "error"):
-                steps = faulty_steps(self._record(subject, most=None, raises=not patient), subject.world_size)
+                outcome = self._record(subject, most=None, raises=not patient)
+                steps = faulty_steps(outcome, subject.world_size)
+                if patient and outcome.stuck:  # what came before the error takes every rank's parts
+                    steps = [step for step in self._stalling(subject) if step.harm != "stalls"] or steps
                 # An error is the fault of the step that raised it, unless another has handed that one nonsense.
                 return [s for s in steps if s.harm not in (("value", "copy") if verdict == "error" else ("raises",))]
         return []

@@ -61,13 +61,14 @@ class Triager:
         owners = self._steps.owners(failure)
         if failure.judgement.verdict == "error" and not (owners and all(entry for _, entry in owners)):
             owners = self._steps.owners(failure, patient=True)
-        if step := next((step for step, entry in owners if entry is None), None):
-            cause = self._steps.upstream(failure)
-            return self._credit([cause], seen) if cause else self._investigate_step(step, failure)
         entries = [entry for _, entry in owners if entry]
-        if not entries:
-            return None
-        return self._beneath(self._steps.with_fixes(entries, failure)) or self._credit(entries, seen)
+        cured = self._steps.with_fixes(entries, failure)
+        # If the fixes of the others mend the case, a step that only rounded another way was taken for a fault.
+        unowned = [] if cured and cured.judgement.is_right else [step for step, entry in owners if entry is None]
+        if unowned:
+            cause = self._steps.upstream(failure)
+            return self._credit([cause], seen) if cause else self._investigate_step(unowned[0], failure)
+        return (self._beneath(cured) or self._credit(entries, seen)) if entries else None
 
     def _beneath(self, cured: Failure | None) -> Attribution | None:
         """What a fix leaves, unless that is known too."""
