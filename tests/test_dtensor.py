@@ -126,7 +126,16 @@ def test_each_witness_shows_its_own_fault_and_each_fix_mends_it(dtensors, flags,
     entries = [e for e in ENTRIES if "2.13.0" in e.seen_on and (e.fix or not flags)]
     modes = ["eager", "aot_eager", "inductor"] if flags else ["eager", "aot_eager"]
     cases = [(e, m) for e in entries for m in (modes if flags else [next(filter(e.covers_mode, modes), "inductor")])]
-    done = rerun(tmp_path, dtensors, [(e.witness, mode) for e, mode in cases], "--python", sys.executable, *flags)
+    done = rerun(
+        tmp_path,
+        dtensors,
+        [(e.witness, mode) for e, mode in cases],
+        "--python",
+        sys.executable,
+        "--world-sizes",
+        "2,3,4",
+        *flags,
+    )
     results = {(each["case"], each["mode"]): each for each in done.results}
     found = [results[dtensors.subject(e.witness).id, mode].get("finding") for e, mode in cases]
     assert found == [None if flags else e.id for e, _ in cases]

@@ -166,5 +166,5 @@ def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):
     ]
     (tmp_path / "known.toml").write_text("\n".join(entry.to_toml() for entry in entries))
     flags = ["--known", tmp_path / "known.toml", "-k", "run", "--modes", "eager", "--world-sizes", "2"]
-    done = conform("run", *flags, out=tmp_path / "run")
+    done = conform("run", "--families", "collective", *flags, out=tmp_path / "run")
     assert {name: finding["state"] for name, finding in done.findings.items()} == {"all-run": "fixed"}
