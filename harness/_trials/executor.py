@@ -95,7 +95,7 @@ class Executor:
         judgement = self._trial(subject, mode, rigour, reuse)
         if not (subject.control and judgement.is_fault and rigour == "sure"):
             return judgement
-        control = self._trial(replace(subject, source=subject.control), mode, "once", False)
+        control = self._trial(replace(subject, source=subject.control), mode, "sure", False)
         if not control.is_fault and (control.verdict != "unsupported" or control.tried):
             return judgement
         reason = "it fails on plain tensors too, or differs there from the driver's torch"
