@@ -32,6 +32,8 @@ FAULTY = {
     "aten.frac": case("x0.neg().frac()", (), "R"),
     "aten.floor": case("x0.floor()", (4,), "S0"),
     "aten.fill_": case("x0.fill_(2)", (2,), "S0"),
+    "aten.expm1": case("torch.expm1(x0)", (2,), "S0"),
+    "aten.sinh": case("torch.sinh(x0)", (2,), "S0"),
     "aten.huber_loss": case("F.huber_loss(x0, x0 * 0)", (3,), "S0"),
 }
 SLIGHTLY_OFF, WHEN_TRACED = case("x0.exp2()", (2,), "S0"), case("x0.sinc()", (2,), "S0")
@@ -72,7 +74,7 @@ def test_what_is_right_passes(planted, name):
 @pytest.mark.parametrize("op", FAULTY)
 def test_a_fault_is_new_and_its_step_is_named(planted, op):
     finding = planted.new[planted.of(FAULTY[op])["finding"]]
-    assert finding["verdict"] == {"aten.trunc": "error", "aten.frac": "crash"}.get(op, "wrong")
+    assert finding["verdict"] == {"aten.trunc": "error", "aten.expm1": "error", "aten.frac": "crash"}.get(op, "wrong")
     assert finding["where"][0] == op
 
 

@@ -96,7 +96,9 @@ class Executor:
         if not (subject.control and judgement.is_fault and rigour == "sure"):
             return judgement
         control = self._trial(replace(subject, source=subject.control), mode, "sure", False)
-        if not control.is_fault and (control.verdict != "unsupported" or control.tried):
+        # Other values on plain tensors explain no error, and an error there explains no wrong values.
+        alike = control.is_fault and (control.verdict == "wrong") == (judgement.verdict == "wrong")
+        if not alike and (control.verdict != "unsupported" or control.tried):
             return judgement
         reason = "it fails on plain tensors too, or differs there from the driver's torch"
         return Judgement("unsupported", control.message, reason=reason, tried=False)

@@ -94,6 +94,21 @@ def fills_shards_by_rank(x, value):
 
 log1p = torch.log1p
 torch.log1p = lambda x: log1p(x) + 1  # no fault of DTensor's
+expm1, sinh = torch.expm1, torch.sinh
+torch.expm1 = lambda x: expm1(x) + 1
+torch.sinh = lambda x: sinh(x) if isinstance(x, DTensor) else x.view(7)
+
+
+@handles(aten.expm1.default)
+def raises_where_plain_tensors_are_wrong(x):
+    raise RuntimeError("this rule lost count of its operands")
+
+
+@handles(aten.sinh.default)
+def is_wrong_where_plain_tensors_raise(x):
+    return like(x, x._local_tensor.sinh() + 1)
+
+
 huber_loss = decomposition_table[aten.huber_loss.default]
 
 
