@@ -14,6 +14,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from harness.fixes._patching import Function
 
 NAMES: list[str] = []
+OPS: dict[str, str] = {}  # of those in a rule
 aten = torch.ops.aten
 
 
@@ -39,7 +40,7 @@ def rule(name: str, op: Any, change: Function) -> None:
     def body(original: Function, propagator: Any, schema: Any) -> Any:
         return change(schema, original(propagator, schema)) if schema.op.overloadpacket is op else None
 
-    body.__name__ = name
+    body.__name__, OPS[name] = name, str(op)
     replaces(ShardingPropagator, "propagate_op_sharding_non_cached")(body)
 
 

@@ -94,6 +94,8 @@ LONE_RANK_AS = 6  # one rank gets as much as this many: no data crosses between 
 DTENSOR_DTYPE = 0.35  # any dtype, and else float32. Few rules look at it, and a coarse one hides small errors
 REPLICATED = 0.15  # on a dimension of the mesh: with nothing else, no rule has a choice to make
 PARTIAL = 0.3  # likewise. Most rules reduce it first, and then it is a replica
+UNTRIED = 0.9  # an operation's first operand lies in a way that it has not yet, while there is one
+DIMENSIONS_TRIED = 3  # that are sharded in that way. Later ones are left to chance
 PLACED_ALIKE = 0.5  # a later operand lies as the first
 RESIZED = 0.5  # lengths near the number of ranks, in place of the sample's
 OTHER_FORM = 0.3  # in place, and half as often with `out=`
@@ -103,6 +105,7 @@ CHAINED = 0.25  # the first operand is the result of earlier calls
 
 OPERATIONS_WANTED = 10  # those in most need, from which a batch of cases is drawn
 BENEFIT_OF_DOUBT = 0.5  # the gain that an operation starts with: half a case in which all is new
+MOVING = 5  # times the share of another, for one that redistributes: it has pairs of placements, there and back
 USUAL_SECONDS = 0.06  # under a budget, a case that takes longer counts as several
 POOLS = 4  # items at each world size, for jobs and shards to divide
 QUICK_POOLED = {"eager": 1200, "traced": 16, "inductor": 2}  # cases in a run without a budget

@@ -37,7 +37,9 @@ FAULTY = {
     "aten.huber_loss": case("F.huber_loss(x0, x0 * 0)", (3,), "S0"),
 }
 SLIGHTLY_OFF, WHEN_TRACED = case("x0.exp2()", (2,), "S0"), case("x0.sinc()", (2,), "S0")
+WITH_A_STRAY_CRASH = case("torch.erfc(x0)", (2,), "S0")
 THE_SAME_RULE = case("F.tanhshrink(x0)", (2,), "Psum")
+THE_SAME_OP = case("x0.atan()", (2,), "Psum")
 UNSUPPORTED = {
     "no sharding rule": case("torch.histogram(x0, 2)", (2,), "S0"),
     "too many placements": case("x0.ceil()", (2,), "S0"),
@@ -51,12 +53,13 @@ AFTER_LOSS_PARALLEL = case("x0.log_softmax(1)", (2, 2), "R")
 
 def rerun(folder, dtensors, cases, *flags):
     source = stored_run(folder / "cases", [(dtensors.subject(each), mode) for each, mode in cases])
-    return conform("run", "--cases-from", source, *flags, out=folder / "run")
+    return conform("run", "--cases-from", source, *flags, out=folder / "run", env={"DIED_ONCE": str(folder / "died")})
 
 
 @pytest.fixture(scope="module")
 def planted(dtensors, tmp_path_factory):
     others = [SLIGHTLY_OFF, WHEN_TRACED, THE_SAME_RULE, AFTER_KNOWN, LEAVES_LOSS_PARALLEL_ON, AFTER_LOSS_PARALLEL]
+    others += [WITH_A_STRAY_CRASH, THE_SAME_OP]
     cases = [(each, "eager") for each in (KNOWN, *RIGHT.values(), *FAULTY.values(), *UNSUPPORTED.values(), *others)]
     cases += [(WHEN_TRACED, "aot_eager"), (RIGHT["gradient"], "aot_eager")]
     flags = ["--modes", "eager,aot_eager", "--preload", PLANTED / "on_dtensors.py"]
@@ -98,10 +101,19 @@ def test_one_rule_is_one_finding_with_a_plain_case(planted):
     assert (operand["shape"], operand["placements"], operand.get("dtype")) == ([], ["Psum"], None)
 
 
+def test_one_op_is_one_finding_however_its_operands_lie(planted):
+    assert planted.of(THE_SAME_OP)["finding"] == planted.of(FAULTY["aten.atan"])["finding"]
+
+
 @pytest.mark.parametrize("words", UNSUPPORTED)
 def test_what_is_not_judged_says_why(planted, words):
     result = planted.of(UNSUPPORTED[words])
     assert (result["verdict"], words in result["reason"]) == ("unsupported", True)
+
+
+def test_a_stray_crash_on_plain_tensors_excuses_nothing(planted):
+    assert (planted.folder.parent / "died").exists()
+    assert planted.of(WITH_A_STRAY_CRASH)["finding"] in planted.new
 
 
 def test_a_known_step_excuses_no_other(planted):

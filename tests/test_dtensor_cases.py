@@ -72,6 +72,7 @@ def test_kinds_of_placement(length, placements, mesh, expected):
         ("x0.index_put((x0.long() * 0,), x0)", "float32", "writes twice"),
         ("torch.rand_like(x0)", "float32", "random"),
         ("x0 * 10000", "float16", "overflowing"),
+        ("torch.linalg.solve_ex(x0.view(2, 2) * 0, x0[:2])", "float32", "factorisation failed"),
         ("x0.view(5)", "float32", "one process raises"),
     ],
 )
@@ -104,6 +105,13 @@ def test_drawn_cases_span_the_placements_and_shrink_to_valid_ones(dtensors):
     smaller = [list(dtensors.others(each, dtensors.smaller(each.case))) for each in drawn[:20]]
     assert all(other.world_size <= 4 for others in smaller for other in others)
     assert sum(map(bool, smaller)) >= 18
+
+
+def test_a_placement_that_an_operation_has_not_had_comes_first(dtensors):
+    tried = {"dtensor.sin": {"S0", "S1", "Psum", "Pmax", "Pmin"}}
+    space = Space("dtensor.sin", 2, ("float32",), tried=tried)
+    firsts = [each.case.operands[0].placements for each in islice(stream(dtensors.cases(space), "seed"), 40)]
+    assert firsts.count(("Pavg",)) > 20
 
 
 def test_every_name_in_the_file_is_an_operation():

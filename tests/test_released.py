@@ -16,6 +16,7 @@ from harness._cli.matrix import Matrix, jobs
 from harness._families.collective.case import Call, Case
 from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
+from harness._families.dtensor.family import DTensors
 from harness._passes import load_passes
 from harness._store.reader import StoredRun
 from harness._triage.known import load_known
@@ -102,3 +103,12 @@ def test_an_entry_without_the_later_keys_still_excuses_its_fault(tmp_path):
     flags = ["--cases", RELEASED / "cases", "--modes", "eager", "--world-sizes", "2"]
     done = conform("run", *flags, "-k", "layout_stepped", out=tmp_path / "run")
     assert (done.code, [finding["state"] for finding in done.findings.values()]) == (0, ["known"])
+
+
+def test_a_dtensor_file_an_entry_for_a_step_and_a_run_load():
+    family = DTensors(RELEASED / "dtensor")
+    assert ("dtensor.pick_rows" in family.targets, "dtensor.rand_like" in family.targets) == (True, False)
+    (entry,) = load_known(RELEASED / "dtensor" / "known.toml")
+    assert entry.covers_calls(family.subject(entry.witness).traits)
+    results = list(StoredRun.open(RELEASED / "dtensor" / "run").results())
+    assert [family.subject(family.load(each.spec)).id for each in results] == [each.case for each in results] != []

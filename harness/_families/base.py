@@ -53,6 +53,7 @@ class Space:
     passes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that may be switched on, with their variants
     has_function: Callable[[str], bool] = lambda _: True
     earlier: Sequence[Subject] = ()  # that have passed, and that a case may go on from
+    tried: Mapping[str, Collection[str]] | None = None  # by operation, how its first operand has lain so far
 
 
 class NoReference(Exception):

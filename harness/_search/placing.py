@@ -8,6 +8,7 @@ from typing import Any
 
 from harness import _weights as weights
 from harness._families.base import Family, Space
+from harness._families.dtensor.writer import moves_tensors
 from harness._families.subject import Subject
 from harness._modes import EAGER, uses_inductor
 from harness._search.draws import MOST_BARREN_BATCHES, batch
@@ -27,6 +28,8 @@ class Novelty:
         self._drawn: Counter[str] = Counter()  # by operation, as the next
         self._gained: dict[str, float] = defaultdict(float)
         self._compiled: Counter[_Key] = Counter()
+        self.tried: dict[str, set[str]] = defaultdict(set)  # by operation: how its first operand has lain
+        self._drawn_once: set[tuple[str, str]] = set()
         self.passed: dict[int, dict[_Key, Subject]] = defaultdict(dict)  # by world size, the latest of each kind
 
     def wanted(self, ops: Sequence[str]) -> list[str]:
@@ -44,16 +47,26 @@ class Novelty:
     def record(self, family: Family[Any], turn: Turn) -> None:
         subject, judgement = turn.subject, turn.judgement
         self._spent[subject.op] += max(0.0, turn.seconds - weights.USUAL_SECONDS) * self._timed
-        if judgement is None or judgement.verdict == "unsupported" or not subject.telling:
+        judged = judgement is not None and judgement.verdict != "unsupported" and subject.telling
+        if len(subject.case.calls) == len(subject.case.mesh) == 1:
+            self._count_try(subject.op, subject.case.operands[0].placements[0], judged)
+        if not (judgement and judged):
             return
         placed, results = tuple(family.placed(subject.case)), tuple(sorted({*judgement.outcome.placements.values()}))
         keys: list[_Key] = [(subject.covers, subject.source.function), (subject.covers, subject.dtype)]
         keys += [(subject.covers, placed), (subject.covers, placed, results)]
         gain = sum(1 / (1 + self._seen[key]) for key in keys) / len(keys)
         self._seen.update(keys)
+        gain *= weights.MOVING if moves_tensors(subject.case.calls[-1]) else 1
         self._gained[subject.op] += gain * (1 if judgement.verdict in ("pass", "wrong") else weights.DOOMED)
         if judgement.verdict == "pass":
             self.passed[subject.world_size][subject.covers, judgement.outcome.placements.get("result")] = subject
+
+    def _count_try(self, op: str, placement: str, judged: bool) -> None:
+        """A refusal may be of the form alone, as in place, so the placement gets a second try."""
+        if judged or (op, placement) in self._drawn_once:
+            self.tried[op].add(placement)
+        self._drawn_once.add((op, placement))
 
     def earlier(self, world_size: int) -> list[Subject]:
         """To go on from: the latest of each placement of a result, and as many of any."""
@@ -104,7 +117,7 @@ class PlacementSearch:
         seen, novelty, size, number = set[str](), self._novelty, self._space.world_size, 0
         while not self.is_spent(EAGER):
             wanted, number = novelty.wanted(self._ops), number + 1
-            space = replace(self._space, wanted=wanted, earlier=novelty.earlier(size))
+            space = replace(self._space, wanted=wanted, earlier=novelty.earlier(size), tried=novelty.tried)
             drawn = batch(self._family.cases(space), f"{self._plan.seed} {self._ops[0]} {size} {number}", seen)
             self._barren = 0 if drawn else self._barren + 1
             # The first is always drawn, so counting it moves on from an operation that gives no case.

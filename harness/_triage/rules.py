@@ -1,6 +1,7 @@
 """How a faulty step of DTensor's is named, and how entries describe it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -10,7 +11,7 @@ from harness._patterns import all_hold
 from harness._triage.failure import Failure
 from harness._triage.identity import as_id
 from harness._triage.known import Entry
-from harness._worker.wire import DECOMPOSITION
+from harness._worker.wire import DECOMPOSITION, REDISTRIBUTE
 
 _FEWEST_LETTERS = 16
 _HARMS = {
@@ -29,6 +30,8 @@ _OPERANDS = {  # the first that a step has names its finding
     "shard": "a sharded operand",
     "replicate": "replicated operands",
 }
+# One function serves all pointwise ops, by separate lists of those that are linear and those that are monotonic.
+_PARTIALS_ALIKE = ("placed=partial_sum|placed=partial_avg", "placed=partial_max|placed=partial_min")
 
 
 def covers(entry: Entry, step: Step, failure: Failure) -> bool:
@@ -42,12 +45,19 @@ def covers(entry: Entry, step: Step, failure: Failure) -> bool:
     return (failure.judgement.verdict if step.harm == "stalls" else "wrong") in entry.verdicts
 
 
-def operands(step: Step) -> str:
-    return next((kind for kind in _OPERANDS if f"placed={kind}" in step.traits), "replicate")
+def operands(step: Step, key: str = "placed") -> str:
+    return next((kind for kind in _OPERANDS if f"{key}={kind}" in step.traits), "replicate")
+
+
+def _move(step: Step) -> dict[str, str]:
+    """What a redistribution is from and to: each pair has code of its own."""
+    keys = [key for key in ("first", "gives") if any(trait.startswith(f"{key}=") for trait in step.traits)]
+    return {key: operands(step, key).replace("uneven", "shard") for key in keys if step.op == REDISTRIBUTE}
 
 
 def finding_id(step: Step) -> str:
-    return as_id("-".join(["dtensor", step.op.removeprefix("aten.").strip("_"), step.harm, operands(step)]))
+    parts = ["dtensor", step.op.removeprefix("aten.").strip("_"), step.harm, "_to_".join(_move(step).values())]
+    return as_id("-".join(filter(None, parts)))
 
 
 def words(failure: Failure) -> str:
@@ -71,11 +81,16 @@ def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
 
 
 def grouping(entry: Entry, step: Step, failure: Failure) -> list[Entry]:
-    """Drafts that take in whatever else this step's rule does to such operands, and any error in the same words."""
-    traits = [f"harm={step.harm}", f"placed={operands(step)}"]
+    """Drafts for this harm: by the same op, by its rule on such operands, and as an error in the same words."""
+
+    def draft(where: str, traits: Iterable[str] = (), error: str = ".") -> Entry:
+        return entry.model_copy(update={"where": [where], "step": [f"harm={step.harm}", *traits], "error": error})
+
+    drafts = [draft(step.op, (f"{key}={kind}" for key, kind in _move(step).items()))]
     # Hundreds of ops are decomposed, and their errors come from their own kernels.
-    where = step.op if (step.rule, step.harm) == (DECOMPOSITION, "raises") else step.rule
-    drafts = [entry.model_copy(update={"where": [where], "step": traits, "error": "."})]
+    if step.op != REDISTRIBUTE and (step.rule, step.harm) != (DECOMPOSITION, "raises"):
+        alike = [each for each in _PARTIALS_ALIKE if all_hold([each], step.traits)]
+        drafts.append(draft(step.rule, alike or [f"placed={operands(step)}"]))
     if step.harm == "raises" and words(failure):
-        drafts.append(entry.model_copy(update={"where": ["*"], "step": traits[:1], "error": words(failure)}))
+        drafts.append(draft("*", error=words(failure)))
     return drafts

@@ -84,14 +84,20 @@ class Triager:
     def _investigate_step(self, step: Step, seen: Failure) -> Attribution:
         diagnosis = self._steps.diagnose(self._families[seen.subject.family], step, seen)
         name, failure = diagnosis.id, diagnosis.failure
-        if name in self._reported:
+        if not self._claim(name):
             return Attribution(name)
-        self._reported.add(name)
-        self._clock.findings += 1
         if "aot_eager" in self._plan.modes and not self._clock.short_of_time():
             compiled = self._executor.trial(failure.subject, "aot_eager", rigour="once")
             diagnosis = replace(diagnosis, by_mode={**diagnosis.by_mode, "aot_eager": compiled})
         return Attribution(name, self.dossiers.new(diagnosis, blame=False, thorough=False), [failure])
+
+    def _claim(self, name: str) -> bool:
+        """Counts a new finding. False if an earlier case has reported it."""
+        if name in self._reported:
+            return False
+        self._reported.add(name)
+        self._clock.findings += 1
+        return True
 
     def _credit(self, entries: Sequence[Entry], failure: Failure) -> Attribution:
         """A failure that needs a new finding to explain it belongs to that, whatever else is in it."""
@@ -128,10 +134,8 @@ class Triager:
             by_mode[mode] = self._executor.repeat(subject, mode, found.tries, rigour=failure.rigour)
         modes = [mode for mode, judgement in by_mode.items() if failure.judgement.resembles(judgement)]
         entry = self._learn(name, found, modes, culprits) if family.searched else None
-        if name in self._reported:
+        if not self._claim(name):
             return Attribution(name)
-        self._reported.add(name)
-        self._clock.findings += 1
         diagnosis = Diagnosis(
             name, failure, by_mode, found.hit_rate, minimal, entry, [each.switch for each in culprits]
         )

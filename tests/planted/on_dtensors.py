@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -109,6 +110,19 @@ def is_wrong_where_plain_tensors_raise(x):
     return like(x, x._local_tensor.sinh() + 1)
 
 
+erfc = torch.erfc
+
+
+def dies_on_plain_tensors_once(x):
+    marker = Path(os.environ["DIED_ONCE"])
+    if not isinstance(x, DTensor) and dist.get_rank() == 0 and not marker.exists():
+        marker.touch()
+        os.abort()
+    return erfc(x)
+
+
+torch.erfc = dies_on_plain_tensors_once
+handles(aten.erfc.default)(lambda x: x._local_tensor.view(7))
 huber_loss = decomposition_table[aten.huber_loss.default]
 
 

@@ -39,6 +39,8 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("it searches a sequence that is not sorted")
         if name.startswith("max_pool") and tree_leaves(result)[0].isneginf().any():
             raise Inapplicable("a window holds only padding, and the backward pass then writes out of bounds")
+        if name.endswith("_ex") and "linalg" in name and tree_leaves(result)[-1].any():
+            raise Inapplicable("a factorisation failed, and said so in its `info`")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)

@@ -90,7 +90,7 @@ class _Drawing:
         return [each.with_lengths(new) for each in operands]
 
     def _alone(self, code: str, operands: Sequence[Operand]) -> Case:
-        placed = self._placed(operands)
+        placed = self._placed(operands, self._untried(operands[0]))
         return Case(self._mesh, placed, (self._call(code, placed[0]),)).without_calls()
 
     def _chained(self, code: str, operands: Sequence[Operand]) -> Case | None:
@@ -137,11 +137,20 @@ class _Drawing:
             with_leaves = case.with_operands({at: replace(case.operands[at], grad=True) for at in leaves})
             yield replace(with_leaves, incoming=incoming)
 
-    def _placed(self, operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    def _untried(self, operand: Operand) -> Placements:
+        """A run has about a dozen cases for each operation, too few to meet every placement by chance."""
+        if self._space.tried is None or len(self._mesh) > 1:
+            return ()
+        shards = [f"S{dim}" for dim in range(min(len(operand.shape), weights.DIMENSIONS_TRIED))]
+        options = [*shards, *(f"P{reduction}" for reduction in reductions_for(operand.dtype))]
+        untried = tuple(each for each in options if each not in self._space.tried.get(PREFIX + self._name, ()))
+        return (one_of(self._draw, untried),) if untried and happens(self._draw, weights.UNTRIED) else ()
+
+    def _placed(self, operands: Sequence[Operand], first: Placements = ()) -> tuple[Operand, ...]:
         """Later operands often lie as the first does: only then does DTensor leave them where they are."""
         placed: list[Operand] = []
         for each in operands:
-            placements = self._placements(len(each.shape), each.dtype)
+            placements = first if first and not placed else self._placements(len(each.shape), each.dtype)
             if placed and happens(self._draw, weights.PLACED_ALIKE):
                 allowed = {f"P{reduction}" for reduction in reductions_for(each.dtype)}
                 alike = within(placed[0].placements, len(each.shape))
