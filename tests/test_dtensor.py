@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from conftest import PLANTED, ROOT, UNDER_TEST, conform, dtensor_case, run_script, stored_run
-from harness._families.dtensor.case import Call
+from harness._families.dtensor.case import Call, Case, Operand
 from harness._triage.known import load_known
 
 case = dtensor_case
@@ -19,6 +19,10 @@ RIGHT = {
     "sharded twice": case("x0.redistribute(placements=to)", (5, 3), "S0 S0", mesh=(2, 1), to=("S1", "R")),
     "rounding": case("x0.sum()", (301,), "Psum", dtype="bfloat16"),
     "gradient": case("x0.sin()", (5,), "Pavg", **WITH_GRADIENT),
+    "rounded anew for the gradient": replace(
+        (wide := case("x0.logsumexp(0)", (1,), "Psum", mesh=(3,), incoming=("R",))),
+        operands=(replace(wide.operands[0], values="-166"),),
+    ),
     "a write through a view": case("x0[:, 1:].mul_(3)", (3, 3), "S0"),
 }
 FAULTY = {
@@ -47,6 +51,11 @@ UNSUPPORTED = {
 }
 KNOWN = case("F.mse_loss(x0, x0 * 0)", (3,), "S0")
 AFTER_KNOWN = replace(KNOWN, calls=(*KNOWN.calls, Call("dtensor.tanh", "(y0 / 8).tanh()")))
+KNOWN_UNREAD = Case(
+    (2,),
+    (Operand((), "0", ("R",), "int64"), Operand((2, 3), "1 -7 2", ("S0",)), Operand((3,), "7 0.5 2", ("S0",))),
+    (Call("dtensor.embedding", "F.embedding(x0, x1)"), Call("dtensor.mse_loss", "F.mse_loss(y0, x2)")),
+)
 LEAVES_LOSS_PARALLEL_ON = case("with loss_parallel():\n    y = x0.trunc()\ny", (2,), "S0")
 AFTER_LOSS_PARALLEL = case("x0.log_softmax(1)", (2, 2), "R")
 
@@ -59,7 +68,7 @@ def rerun(folder, dtensors, cases, *flags):
 @pytest.fixture(scope="module")
 def planted(dtensors, tmp_path_factory):
     others = [SLIGHTLY_OFF, WHEN_TRACED, THE_SAME_RULE, AFTER_KNOWN, LEAVES_LOSS_PARALLEL_ON, AFTER_LOSS_PARALLEL]
-    others += [WITH_A_STRAY_CRASH, THE_SAME_OP]
+    others += [WITH_A_STRAY_CRASH, THE_SAME_OP, KNOWN_UNREAD]
     cases = [(each, "eager") for each in (KNOWN, *RIGHT.values(), *FAULTY.values(), *UNSUPPORTED.values(), *others)]
     cases += [(WHEN_TRACED, "aot_eager"), (RIGHT["gradient"], "aot_eager")]
     flags = ["--modes", "eager,aot_eager", "--preload", PLANTED / "on_dtensors.py"]
@@ -119,6 +128,10 @@ def test_a_stray_crash_on_plain_tensors_excuses_nothing(planted):
 def test_a_known_step_excuses_no_other(planted):
     assert planted.findings[planted.of(KNOWN)["finding"]]["state"] == "known"
     assert planted.of(AFTER_KNOWN)["finding"] in planted.new
+
+
+def test_a_fix_tells_a_known_fault_whose_step_cannot_be_read(planted):
+    assert planted.of(KNOWN_UNREAD)["finding"] == planted.of(KNOWN)["finding"]
 
 
 def test_an_error_leaves_nothing_behind_for_the_next_case(planted):

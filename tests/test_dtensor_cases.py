@@ -96,6 +96,12 @@ def test_the_allowance_follows_the_dtype_and_the_conditioning(dtensors):
     assert plain < 2e-6 < allowance("(x0 * 100).sin()", "float32") < 1e-3 < coarse < 0.1
 
 
+@pytest.mark.parametrize("code", ["x0.amax(0)", "x0.logsumexp(0)", "x0.median()"])
+def test_a_gradient_keeps_a_tight_allowance(dtensors, code):
+    expected = dtensors.subject(dtensor_case(code, (4,), "Psum", incoming=("R",))).expected.in_full.at(0, 0)
+    assert expected["x0.grad"].atol < 1e-5
+
+
 def test_drawn_cases_span_the_placements_and_shrink_to_valid_ones(dtensors):
     ops = [f"dtensor.{name}" for name in ("add", "mean", "redistribute", "__setitem__")]
     space = Space(ops[0], 4, ("float32", "bfloat16", "int64"), wanted=ops)

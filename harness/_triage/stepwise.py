@@ -51,10 +51,10 @@ class StepTriage:
         return [(step, self._owner(step, failure)) for step in self._audit(failure, patient)]
 
     def upstream(self, failure: Failure) -> Entry | None:
-        """A faulty step can pass the audit, and still make a later one raise or hang. So a loud failure is known if
-        the case takes an ATen op that an entry names, and is right with that entry's fix."""
+        """A faulty step can pass the audit, and still make a later one raise or hang; nor can the audit read every
+        operand. So this is the entry that names one of the case's ATen ops, and with whose fix the case is right."""
         subject = failure.subject
-        for entry in self._known.in_force if failure.judgement.verdict != "wrong" else ():
+        for entry in self._known.in_force:
             named = entry.step and any(op.rpartition(".")[0] in entry.where for op in subject.covers)
             if named and entry.fix and self._known.stands(entry):
                 cured = self.with_fixes([entry], failure)

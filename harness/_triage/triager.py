@@ -65,9 +65,11 @@ class Triager:
         cured = self._steps.with_fixes(entries, failure)
         # If the fixes of the others mend the case, a step that only rounded another way was taken for a fault.
         unowned = [] if cured and cured.judgement.is_right else [step for step, entry in owners if entry is None]
+        unexplained = not owners or (unowned and failure.judgement.verdict != "wrong")
+        if unexplained and (cause := self._steps.upstream(failure)):
+            return self._credit([cause], seen)
         if unowned:
-            cause = self._steps.upstream(failure)
-            return self._credit([cause], seen) if cause else self._investigate_step(unowned[0], failure)
+            return self._investigate_step(unowned[0], failure)
         return (self._beneath(cured) or self._credit(entries, seen)) if entries else None
 
     def _beneath(self, cured: Failure | None) -> Attribution | None:

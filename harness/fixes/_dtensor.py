@@ -109,6 +109,21 @@ def _install_logsumexp(patcher: Patcher) -> None:
     patcher.attribute(rules[op], "func", lambda op, given, named: rule(op, given, {"keepdim": any(given[2:])}))
 
 
+def _reads_no_dims_as_all() -> str:
+    infer = _dtensors("._ops._math_ops")._infer_reduction_dims
+    op = [_aten.sum.dim_IntList] * ("op" in inspect.signature(infer).parameters)
+    return "this torch gets it right" if infer([], 1, *op) is None else _without_rule(_aten.sum.dim_IntList)
+
+
+def _install_no_dims(patcher: Patcher) -> None:
+    def place(rule: Function, schema: Any) -> Any:
+        tensor, *rest = schema.args_schema
+        return rule(_with_arguments(schema, (tensor, None, *rest[1:])) if rest and not rest[0] else schema)
+
+    for op in (_aten.sum.dim_IntList, _aten.mean.dim, _aten.amax.default, _aten.amin.default):
+        _wrap_rule(patcher, op, place)
+
+
 def _install_indexed_writes(patcher: Patcher) -> None:
     def write(op: Any, given: Any, named: Any) -> Any:
         return given[0].copy_(getattr(_aten, op.overloadpacket.__name__.removesuffix("_"))(*given, **named))
@@ -207,6 +222,7 @@ DTENSOR_FIXES = (
         _without_decompositions,
         _install_indexed_writes,
     ),
+    Fix("dtensor_no_dims", "a reduction over `dim=()` takes in every shard", _reads_no_dims_as_all, _install_no_dims),
     Fix("dtensor_partial_fill", "fill_ on a Partial sum gives the value once", str, _install_partial_fill),
     Fix("dtensor_integer_parts", "integers stay integers when they become a Partial sum", str, _install_integer_parts),
     Fix(

@@ -12,6 +12,7 @@ from harness._program.nodes import Inapplicable
 # Which of several equal elements these pick is not documented.
 _RANKING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
 _SEARCHED = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
+_WITH_INFO = {"_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex"}
 _HEADROOM = 16
 _BOOKKEEPING = {"detach", "alias", "lift_fresh"}
 
@@ -39,7 +40,7 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("it searches a sequence that is not sorted")
         if name.startswith("max_pool") and tree_leaves(result)[0].isneginf().any():
             raise Inapplicable("a window holds only padding, and the backward pass then writes out of bounds")
-        if name.endswith("_ex") and "linalg" in name and tree_leaves(result)[-1].any():
+        if name in _WITH_INFO and tree_leaves(result)[-1].any():
             raise Inapplicable("a factorisation failed, and said so in its `info`")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")

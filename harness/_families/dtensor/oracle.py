@@ -26,6 +26,7 @@ from harness._program.shards import gradients, local_parts
 
 MULTIPLE = 4  # of the largest error that one process makes
 ALL_RUNS, FIRST_RUNS = 24, 2  # on nudged operands. The first give a tighter allowance, which most results meet
+_SAVED_RUNS, _SLIGHT = 6, 0.03
 _TELLING = 0.25  # of a value's size. A wider allowance would pass a fault, so the value counts as open
 _MOST_ELEMENTS, _MOST_INCOMING = 20_000, 4
 _INCOMING = "1.5 -0.75 2.25 0.5 -1.25 3.5 1.75"
@@ -68,7 +69,27 @@ class Oracle:
         for _ in range(runs if any(each.is_float for each in self._case.operands) else 0):
             with suppress(Exception):  # a nudge may leave the operation's domain
                 others.append(self._run(lambda operand, made: self._nudged(operand, made, random)))
-        return {name: self._expected(name, others) for name in self.values}
+        apart = self._with_saved_nudged(random) if self._case.incoming and runs > FIRST_RUNS else []
+        return {name: self._expected(name, [*others, *apart]) for name in self.values}
+
+    def _with_saved_nudged(self, random: torch.Generator) -> list[Values]:
+        """Ranks may round a value anew for the backward pass, where one process cancels it exactly.
+
+        A run that this upsets by far more than rounding has broken a test for equality, and is left out.
+        """
+
+        def nudged(saved: torch.Tensor) -> torch.Tensor:
+            return _moved(saved, self._eps, random) if saved.is_floating_point() else saved
+
+        def is_near(run: Values, name: str) -> bool:
+            own = self.values[name]
+            return torch.allclose(run[name], own, 0, min(_SLIGHT, self._eps**0.5) * _largest(own), equal_nan=True)
+
+        runs = []
+        for _ in range(_SAVED_RUNS):
+            with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(torch.detach, nudged):
+                runs.append(self._run(lambda _, made: made))
+        return [run for run in runs if all(is_near(run, name) for name in run if name.endswith(".grad"))]
 
     @cached_property
     def _precise(self) -> Values:
@@ -118,9 +139,7 @@ class Oracle:
         """The parts of a Partial are about twice as large as their sum, and round as such."""
         if not operand.is_float:
             return made
-        growth = 2 ** sum(each[0] == "P" for each in operand.placements)
-        signs = torch.randint(2, made.shape, generator=random).double() * 2 - 1
-        return made.double().mul(1 + self._eps * growth * signs).to(made.dtype)
+        return _moved(made, self._eps * 2 ** sum(each[0] == "P" for each in operand.placements), random)
 
     def _expected(self, name: str, others: Sequence[Values]) -> Expected | None:
         value, makers = self.values[name], (len(self._case.calls) - 1,)
@@ -153,6 +172,11 @@ class Oracle:
     @cached_property
     def _scale(self) -> float:
         return max(_largest(self._tensor(each)) for each in self._case.operands)
+
+
+def _moved(value: torch.Tensor, share: float, random: torch.Generator) -> torch.Tensor:
+    signs = torch.randint(2, value.shape, generator=random).double() * 2 - 1
+    return value.double().mul(1 + share * signs).to(value.dtype)
 
 
 def _upset_backward(results: Sequence[torch.Tensor]) -> None:
