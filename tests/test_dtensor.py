@@ -134,6 +134,11 @@ def test_a_fix_tells_a_known_fault_whose_step_cannot_be_read(planted):
     assert planted.of(KNOWN_UNREAD)["finding"] == planted.of(KNOWN)["finding"]
 
 
+def test_every_entry_that_is_offered_loads(planted, tmp_path):
+    (tmp_path / "known.toml").write_text("\n".join(["format = 1", *(each["entry"] for each in planted.new.values())]))
+    assert [entry.id for entry in load_known(tmp_path / "known.toml")] == list(planted.new)
+
+
 def test_an_error_leaves_nothing_behind_for_the_next_case(planted):
     assert [planted.of(each)["verdict"] for each in (LEAVES_LOSS_PARALLEL_ON, AFTER_LOSS_PARALLEL)] == ["error", "pass"]
 

@@ -72,7 +72,8 @@ def test_kinds_of_placement(length, placements, mesh, expected):
         ("x0.index_put((x0.long() * 0,), x0)", "float32", "writes twice"),
         ("torch.rand_like(x0)", "float32", "random"),
         ("x0 * 10000", "float16", "overflowing"),
-        ("torch.linalg.solve_ex(x0.view(2, 2) * 0, x0[:2])", "float32", "factorisation failed"),
+        ("torch.linalg.solve_ex(x0.view(2, 2) * 0, x0[:2])", "float32", "singular"),
+        ("torch.cholesky_solve(x0.view(2, 2), x0.view(2, 2) * 0)", "float32", "singular"),
         ("x0.view(5)", "float32", "one process raises"),
     ],
 )

@@ -70,7 +70,7 @@ class Novelty:
 
     def earlier(self, world_size: int) -> list[Subject]:
         """To go on from: the latest of each placement of a result, and as many of any."""
-        passed = list(self.passed[world_size].items())
+        passed = [(key, each) for key, each in self.passed[world_size].items() if key[1]]  # that gave a DTensor
         by_placement = {key[1]: subject for key, subject in passed}
         return [*by_placement.values(), *(subject for _, subject in passed[-len(by_placement) :])]
 

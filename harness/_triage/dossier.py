@@ -152,7 +152,9 @@ class Dossiers:
 
 
 def _to_paste(entry: Entry, hit_rate: float) -> str:
-    return entry.model_copy(update={"hit_rate": float(f"{hit_rate:.2g}")}).to_toml()
+    """An entry for wrong results that has no other evidence goes by its minimal case, and may have no traits."""
+    traits = entry.traits if "wrong" not in entry.verdicts or entry.has_cure or entry.step else []
+    return entry.model_copy(update={"hit_rate": float(f"{hit_rate:.2g}"), "traits": traits}).to_toml()
 
 
 def _evidence(subject: Subject, judgement: Judgement, by_mode: Mapping[str, Judgement]) -> list[Evidence]:

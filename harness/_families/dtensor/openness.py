@@ -1,6 +1,6 @@
 """Watches a program run on whole tensors: which ATen ops it takes, and whether PyTorch leaves any result open."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,8 +40,8 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("it searches a sequence that is not sorted")
         if name.startswith("max_pool") and tree_leaves(result)[0].isneginf().any():
             raise Inapplicable("a window holds only padding, and the backward pass then writes out of bounds")
-        if name in _WITH_INFO and tree_leaves(result)[-1].any():
-            raise Inapplicable("a factorisation failed, and said so in its `info`")
+        if _is_singular(name, tree_leaves(result)):
+            raise Inapplicable("a matrix is singular, or its factorisation failed")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)
@@ -57,6 +57,12 @@ def check_headroom(values: Iterable[Any]) -> None:
             size, most = each.detach().abs(), torch.finfo(each.dtype).max
             if bool(((size > most / _HEADROOM) & (size < most)).any()):
                 raise Inapplicable("it comes close to overflowing")
+
+
+def _is_singular(name: str, results: Sequence[torch.Tensor]) -> bool:
+    if name in _WITH_INFO:
+        return bool(results[-1].any())
+    return ("solve" in name or name == "cholesky_inverse") and not results[0].isfinite().all()
 
 
 def _is_unsorted(sequence: torch.Tensor) -> bool:
