@@ -80,13 +80,22 @@ def uneven(spec: Any) -> bool:
     return spec.placements[0].is_shard() and bool(spec.shape[spec.placements[0].dim] % spec.mesh.size())
 
 
+def shards_like_the_gradient(schema: Any, right: Any) -> Any:
+    gradient, y, dim, *rest = schema.args_schema
+    if not (right.needs_redistribute and along(gradient, dim)):
+        return None
+    result, y = (DTensorSpec(y.mesh, gradient.placements, each.tensor_meta) for each in (right.output_spec, y))
+    moved = replace(right.redistribute_schema, args_schema=(gradient, y, dim, *rest))
+    return replace(right, output_spec=result, redistribute_schema=moved)
+
+
 stays("cumsum_along_shards", aten.cumsum, lambda x, dim, *_: along(x, dim))
 stays("softmax_along_shards", aten._softmax, lambda x, dim, *_: along(x, dim) and x.ndim > 1)
 stays("flip_along_shards", aten.flip, lambda x, dims: any(along(x, dim) for dim in dims))
 stays("tril_of_row_shards", aten.tril, lambda x, *_: along(x, -2))
 stays("abs_is_linear", aten.abs, lambda x: on(x, Partial()))
-stays("neg_keeps_max", aten.neg, lambda x: on(x, Partial("max")))
-stays("softmax_gradient_along_shards", aten._log_softmax_backward_data, lambda g, y, dim, _: along(g, dim) and g == y)
+rule("softmax_gradient_along_shards", aten._log_softmax_backward_data, shards_like_the_gradient)
+claims("neg_keeps_max", aten.neg, Partial("min"), Partial("max"), lambda x: on(x, Partial("max")))
 claims("amin_reduces_by_max", aten.amin, Partial("min"), Partial("max"))
 claims("bmm_averages", aten.bmm, Partial(), Partial("avg"))
 claims("uneven_sum_is_whole", aten.sum, Partial(), Replicate(), lambda x, *rest: uneven(x) and rest[1:] == (True,))

@@ -132,5 +132,5 @@ def _rule(op: Any) -> str:
     if (function := next((table[op] for table in tables if op in table), None)) is None:
         return DECOMPOSITION
     while hasattr(function, "func"):
-        function = function.func
+        function = getattr(function, "__wrapped__", function.func)  # a fix goes by the rule that it wraps
     return str(getattr(function, "__qualname__", "")).partition(".")[0]

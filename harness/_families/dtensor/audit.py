@@ -149,6 +149,8 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
     if tensors := [each for each in tensors if isinstance(each, torch.Tensor)]:
         traits |= dtype_traits(str(tensors[0].dtype).removeprefix("torch."))
         traits |= {"nan" for each in _operands(step, everyone) for part in each if part.isnan().any()}
+        first = torch.cat([part.flatten() for part in _operands(step, everyone)[0]])
+        traits |= {"repeats"} if not first.is_complex() and len(first.unique()) < len(first) else set()
     given = [own.get(each.name) for own in everyone for each in tree_leaves(gives[0]) if isinstance(each, _Kept)]
     traits |= {"infinite" for part in given if isinstance(part, torch.Tensor) and not part.isfinite().all()}
     with suppress(AttributeError):
@@ -187,5 +189,7 @@ def _arguments(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
             yield f"with={each.name}"
         if isinstance(value, bool | int | float | str):
             yield f"{each.name}={value}"
+        elif isinstance(value, list) and not value:
+            yield f"{each.name}=()"
         elif isinstance(value, torch.dtype):
             yield f"to={str(value).removeprefix('torch.')}"
