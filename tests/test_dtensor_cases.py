@@ -88,6 +88,12 @@ def test_only_a_gradient_whose_terms_cancel_is_open(dtensors, code, judged):
     assert (subject.expected.in_full.at(0, 0)["x0.grad"] is not None) == judged
 
 
+def test_only_a_tensor_that_is_partial_may_be_asked_to_stay_so(dtensors):
+    assert dtensors.subject(dtensor_case("x0.redistribute(placements=to)", (4,), "Pavg", to=("Pavg",)))
+    with pytest.raises(Inapplicable, match="cannot be moved"):
+        dtensors.subject(dtensor_case("x0.abs().redistribute(placements=to)", (4,), "Pavg", to=("Pavg",)))
+
+
 def test_the_allowance_follows_the_dtype_and_the_conditioning(dtensors):
     def allowance(code, dtype):
         expected = dtensors.subject(dtensor_case(code, (4,), "S0", dtype=dtype)).expected.in_full.at(0, 0)["result"]

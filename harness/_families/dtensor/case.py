@@ -52,6 +52,12 @@ class Call:
     def names(self) -> list[str]:
         return list(dict.fromkeys(re.findall(r"\b[xy]\d+\b", self.code)))
 
+    @property
+    def moved(self) -> str:
+        """The tensor that goes to `to`. Empty if that is one which the code computes."""
+        found = re.search(r"\b([xy]\d+)\.redistribute\(placements=to\b", self.code)
+        return found[1] if found else ""
+
     def renamed(self, names: dict[str, str]) -> "Call":
         return replace(self, code=re.sub(r"\b[xy]\d+\b", lambda name: names.get(name[0], name[0]), self.code))
 

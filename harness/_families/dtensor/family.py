@@ -101,12 +101,15 @@ class DTensors(Family[Case]):
 
     def _check_destination(self, case: Case, at: int) -> None:
         """`redistribute` makes no Partial, and shards only a dimension that is there."""
-        call, moved = case.calls[at], case.calls[at].names[0]
-        if moved[0] == "x":
+        call, moved = case.calls[at], case.calls[at].moved
+        before = ("R",) * len(case.mesh)
+        if not moved:
+            dims = 1
+        elif moved[0] == "x":
             operand = case.operands[int(moved[1:])]
             dims, before = len(operand.shape), operand.placements
         else:
-            dims, before = _earlier(case, int(moved[1:])).values["result"].dim(), ("R",) * len(case.mesh)
+            dims = _earlier(case, int(moved[1:])).values["result"].dim()
         fits = len(call.to) == len(case.mesh) and placements.within(call.to, dims) == call.to
         if not fits or any(new[0] == "P" and new != old for old, new in zip(before, call.to, strict=True)):
             raise Inapplicable("a tensor cannot be moved to these placements")
