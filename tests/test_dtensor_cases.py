@@ -74,6 +74,7 @@ def test_kinds_of_placement(length, placements, mesh, expected):
         ("x0 * 10000", "float16", "overflowing"),
         ("torch.linalg.solve_ex(x0.view(2, 2) * 0, x0[:2])", "float32", "singular"),
         ("torch.cholesky_solve(x0.view(2, 2), x0.view(2, 2) * 0)", "float32", "singular"),
+        ("torch.special.legendre_polynomial_p(x0.log(), 7)", "float32", "uninitialised"),
         ("x0.view(5)", "float32", "one process raises"),
     ],
 )

@@ -42,6 +42,8 @@ class Trace(TorchDispatchMode):
             raise Inapplicable("a window holds only padding, and the backward pass then writes out of bounds")
         if _is_singular(name, tree_leaves(result)):
             raise Inapplicable("a matrix is singular, or its factorisation failed")
+        if "polynomial" in name and any(each.isnan().any() for each in given.values() if torch.is_tensor(each)):
+            raise Inapplicable("for a NaN these kernels give an uninitialised value")
         if _writes_twice(name.rstrip("_"), given):
             raise Inapplicable("it writes twice to one place")
         self.ops += [op] * (name not in _BOOKKEEPING)

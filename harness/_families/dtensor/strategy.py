@@ -98,7 +98,7 @@ class _Drawing:
         draw, first, earlier = self._draw, operands[0], self._space.earlier
         fitting = [each for each in earlier if _result(each) and len(each.case.calls) < _MOST_CALLS]
         alike = [each for each in fitting if len(_result(each)[0][0]) == len(first.shape)]
-        if not (fitting := alike or fitting):
+        if not (fitting := alike if alike or "Shard(" in code else fitting):  # such code counts on its dimensions
             return None
         before: Case = (chosen := fitting[one_of(draw, range(len(fitting)))]).case
         (shape, dtype), self._mesh = _result(chosen)[0], before.mesh
