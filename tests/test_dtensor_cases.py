@@ -1,6 +1,7 @@
 """The dtensor family's own logic: shards, the oracle, drawing, shrinking and its file."""
 
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -87,6 +88,13 @@ def test_what_pytorch_leaves_open_is_no_case(dtensors, code, dtype, words):
 def test_only_a_gradient_whose_terms_cancel_is_open(dtensors, code, judged):
     subject = dtensors.subject(dtensor_case(code, (4,), "Psum", incoming=("R",)))
     assert (subject.expected.in_full.at(0, 0)["x0.grad"] is not None) == judged
+
+
+@pytest.mark.parametrize(("placement", "judged"), [("S0", True), ("Psum", False)])
+def test_a_tie_with_a_neighbouring_float_is_open_for_a_partial_sum(dtensors, placement, judged):
+    case = dtensor_case("(x0 == 1.5 + 2**-10).half(), x0 * 2", (2,), placement, dtype="float16")
+    case = case.with_operands({0: replace(case.operands[0], values="1.5 3")})
+    assert (dtensors.subject(case).expected.in_full.at(0, 0)["result[0]"] is not None) == judged
 
 
 def test_only_a_tensor_that_is_partial_may_be_asked_to_stay_so(dtensors):

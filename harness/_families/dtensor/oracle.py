@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
@@ -69,6 +69,9 @@ class Oracle:
         for _ in range(runs if any(each.is_float for each in self._case.operands) else 0):
             with suppress(Exception):  # a nudge may leave the operation's domain
                 others.append(self._run(lambda operand, made: self._nudged(operand, made, random)))
+        for steps in (-2, -1, 1, 2) if runs > FIRST_RUNS and any(map(_is_summed, self._case.operands)) else ():
+            with suppress(Exception):
+                others.append(self._run(partial(_neighbour, steps)))
         apart = self._with_saved_nudged(random) if self._case.incoming and runs > FIRST_RUNS else []
         return {name: self._expected(name, [*others, *apart]) for name in self.values}
 
@@ -177,6 +180,17 @@ class Oracle:
 def _moved(value: torch.Tensor, share: float, random: torch.Generator) -> torch.Tensor:
     signs = torch.randint(2, value.shape, generator=random).double() * 2 - 1
     return value.double().mul(1 + share * signs).to(value.dtype)
+
+
+def _is_summed(operand: Operand) -> bool:
+    return operand.is_float and not {"Psum", "Pavg"}.isdisjoint(operand.placements)
+
+
+def _neighbour(steps: int, operand: Operand, made: torch.Tensor) -> torch.Tensor:
+    """Parts may add up to a neighbouring float, and so tie exactly with a value that a nudge would only pass."""
+    for _ in range(abs(steps)) if _is_summed(operand) else ():
+        made = torch.where(made.isfinite() & (made != 0), made.nextafter(torch.full_like(made, steps * math.inf)), made)
+    return made
 
 
 def _upset_backward(results: Sequence[torch.Tensor]) -> None:
