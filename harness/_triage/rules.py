@@ -22,7 +22,7 @@ _HARMS = {
     "raises": "raises",
     "stalls": "hangs or crashes",
 }
-_OPERANDS = {  # the first that a step has names its finding
+_OPERANDS = {  # a step goes by the first that it has
     "partial": "a Partial operand",
     "masked": "a masked Partial operand",
     "strided": "strided shards",

@@ -148,8 +148,9 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
     tensors = [parts[each.name] for each in tree_leaves((arguments, keywords)) if isinstance(each, _Kept)]
     if tensors := [each for each in tensors if isinstance(each, torch.Tensor)]:
         traits |= dtype_traits(str(tensors[0].dtype).removeprefix("torch."))
-        traits |= {"nan" for each in _operands(step, everyone) for part in each if part.isnan().any()}
-        first = torch.cat([part.flatten() for part in _operands(step, everyone)[0]])
+        operands = _operands(step, everyone)
+        traits |= {"nan" for each in operands for part in each if part.isnan().any()}
+        first = torch.cat([part.flatten() for part in operands[0]])
         traits |= {"repeats"} if not first.is_complex() and len(first.unique()) < len(first) else set()
     given = [own.get(each.name) for own in everyone for each in tree_leaves(gives[0]) if isinstance(each, _Kept)]
     traits |= {"infinite" for part in given if isinstance(part, torch.Tensor) and not part.isfinite().all()}

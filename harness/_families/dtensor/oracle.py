@@ -26,7 +26,8 @@ from harness._program.shards import gradients, local_parts
 
 MULTIPLE = 4  # of the largest error that one process makes
 ALL_RUNS, FIRST_RUNS = 24, 2  # on nudged operands. The first give a tighter allowance, which most results meet
-_SAVED_RUNS, _SLIGHT = 6, 0.03
+_SAVED_RUNS = 6
+_SLIGHT = 0.03  # of a gradient's size: the most that nudging what is saved may move it, in a coarse dtype
 _TELLING = 0.25  # of a value's size. A wider allowance would pass a fault, so the value counts as open
 _MOST_ELEMENTS, _MOST_INCOMING = 20_000, 4
 _INCOMING = "1.5 -0.75 2.25 0.5 -1.25 3.5 1.75"
