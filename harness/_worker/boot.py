@@ -28,7 +28,8 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
     if "PYTHONHASHSEED" not in os.environ:
         # Sets then have another order on each rank, as in a real job, but the same one in every run.
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": str(int(os.environ["RANK"]) + 1)})
+        seed = int(os.environ.get("RANK", 0)) + 1
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": str(seed)})
     supervisor.main(*arguments)
 
 
