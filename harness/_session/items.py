@@ -54,7 +54,9 @@ class Workload:
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
         others = yield
         if any(task.path == file_path.resolve() for task in self.tasks):
-            return [TaskFile.from_parent(parent, path=file_path, workload=self)]
+            # -k reads this name too, and `dtensor.t` is in `dtensor.toml`.
+            name = file_path.name.removesuffix(".toml")
+            return [TaskFile.from_parent(parent, path=file_path, name=name, workload=self)]
         return others
 
     @pytest.hookimpl(trylast=True)
