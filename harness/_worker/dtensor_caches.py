@@ -11,7 +11,7 @@ import torch
 
 _PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
 _CLEARERS = (  # each release has some of them
-    f"{_PROPAGATOR}.propagate_op_sharding.cache_clear",
+    f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear",
     f"{_PROPAGATOR}._propagate_tensor_meta_cached.cache_clear",
     f"{_PROPAGATOR}._propagate_tensor_meta.cache_clear",
     "_redistribute._gen_transform_infos.cache_clear",

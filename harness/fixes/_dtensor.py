@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,6 @@ from harness.fixes._patching import Fix, Function, Patcher, UnexpectedTorch
 _aten = torch.ops.aten
 _MEAN = 1  # as ATen numbers reductions
 _LOSSES = ("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
-_WRITES = ("index_add", "index_copy", "scatter_add")
 
 
 def _dtensors(module: str = "") -> Any:
@@ -25,7 +25,7 @@ def _propagator() -> Any:
 
 
 def _forget_choices() -> None:
-    _propagator().propagate_op_sharding.cache_clear()
+    _propagator().propagate_op_sharding.cache.cache_clear()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
 
 
@@ -124,18 +124,35 @@ def _install_no_dims(patcher: Patcher) -> None:
         _wrap_rule(patcher, op, place)
 
 
-def _install_indexed_writes(patcher: Patcher) -> None:
-    def write(op: Any, given: Any, named: Any) -> Any:
-        return given[0].copy_(getattr(_aten, op.overloadpacket.__name__.removesuffix("_"))(*given, **named))
+def _install_derived_writes(patcher: Patcher) -> None:
+    """A rule that is derived from a decomposition is not told that its op is in place, and may move the tensor."""
+    from torch._decomp import decomposition_table
 
-    _handle(patcher, {getattr(_aten, f"{name}_").default: write for name in _WRITES})
+    def out_of_place(op: Any) -> Any:
+        name = op._schema.name.removeprefix("aten::")
+        return getattr(_aten, name[:-1], None) if re.fullmatch(r"\w*[^_]_", name) else None
+
+    def write(op: Any, given: Any, named: Any) -> Any:
+        result = out_of_place(op)(*given, **named)
+        if result.shape != given[0].shape:  # copy_ would broadcast, and cast anything
+            raise RuntimeError(f"output with shape {given[0].shape} doesn't match the broadcast shape {result.shape}")
+        if not torch.can_cast(result.dtype, given[0].dtype):
+            raise RuntimeError(f"{op} gives {result.dtype}, which cannot be written to {given[0].dtype}")
+        return given[0].copy_(result)
+
+    rules = _propagator()
+    ruled = {*rules.op_strategy_funcs, *rules.op_single_dim_strategy_funcs, *rules.op_to_rules}
+    ruled |= {*_dtensors().DTensor._op_dispatcher._custom_op_handlers}
+    derived = [op for op in decomposition_table if op not in ruled and hasattr(op, "tags") and out_of_place(op)]
+    other_kinds = {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
+    _handle(patcher, {op: write for op in derived if other_kinds.isdisjoint(op.tags)})
 
 
 def _install_partial_fill(patcher: Patcher) -> None:
     def fill(op: Any, given: Any, named: Any) -> Any:
         tensor, value = given
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
-        op(tensor._local_tensor, 0 if any(at and p.is_partial("sum") for p, at in places) else value)
+        op(tensor._local_tensor, 0 if any(at and p == _dtensors().Partial("sum") for p, at in places) else value)
         return tensor
 
     _handle(patcher, {_aten.fill_.Scalar: fill})
@@ -181,6 +198,12 @@ def _install_same_choice(patcher: Patcher) -> None:
     patcher.attribute(strategy, "_get_candidate_placements", staticmethod(lambda op: sorted(listed(op), key=repr)))
 
 
+def _convolves_only_shards() -> str:
+    """Older handlers take every input to be sharded by width, so a replicated one would come out wrong."""
+    told = "dim_map" in inspect.signature(_dtensors("._tp_conv").tp_convolution).parameters
+    return "" if told else "this torch convolves no replicated input"
+
+
 def _install_convolution(patcher: Patcher) -> None:
     def convolve(handler: Function, input_at: int, op: Any, given: Any, named: Any) -> Any:
         moved = [_replicated(each, but_for_batch=at <= input_at) for at, each in enumerate(given)]
@@ -217,10 +240,10 @@ DTENSOR_FIXES = (
         _install_logsumexp,
     ),
     Fix(
-        "dtensor_indexed_writes",
-        "index_add_, index_copy_ and scatter_add_ write to the tensor, not to a moved copy",
+        "dtensor_derived_writes",
+        "in-place ops with no rule of their own, such as index_add_, write to the tensor and not to a moved copy",
         _without_decompositions,
-        _install_indexed_writes,
+        _install_derived_writes,
     ),
     Fix("dtensor_no_dims", "a reduction over `dim=()` takes in every shard", _reads_no_dims_as_all, _install_no_dims),
     Fix("dtensor_partial_fill", "fill_ on a Partial sum gives the value once", str, _install_partial_fill),
@@ -232,5 +255,10 @@ DTENSOR_FIXES = (
         _install_same_choice,
     ),
     Fix("dtensor_half_norms", "float16 norms are added up in float32", _squares_in_float32, _install_half_norms),
-    Fix("dtensor_convolution", "convolutions take operands in any placement", str, _install_convolution),
+    Fix(
+        "dtensor_convolution",
+        "convolutions take operands in any placement",
+        _convolves_only_shards,
+        _install_convolution,
+    ),
 )

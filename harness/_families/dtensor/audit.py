@@ -156,6 +156,7 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
     traits |= {"infinite" for part in given if isinstance(part, torch.Tensor) and not part.isfinite().all()}
     with suppress(AttributeError):
         traits |= set(_arguments(_op(step), arguments, keywords))
+        traits |= {"in_place"} if op.endswith("_") and torch.Tag.inplace_view not in _op(step).tags else set()
     return Step(op, step["rule"] or op, harm, frozenset(traits))
 
 
