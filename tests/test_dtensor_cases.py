@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from conftest import ROOT, dtensor_case
 from harness import ConformError
@@ -82,6 +83,23 @@ def test_kinds_of_placement(length, placements, mesh, expected):
 def test_what_pytorch_leaves_open_is_no_case(dtensors, code, dtype, words):
     with pytest.raises(Inapplicable, match=words):
         dtensors.subject(dtensor_case(code, (4,), "S0", dtype=dtype))
+
+
+def test_what_fresh_memory_held_does_not_decide_whether_a_case_is_taken(dtensors):
+    class DirtyMemory(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            result = op(*arguments, **(keywords or {}))
+            return result.fill_(3e38) if op is torch.ops.aten.empty_like.default and result.itemsize > 2 else result
+
+    with DirtyMemory():
+        subject = dtensors.subject(dtensor_case("torch.empty_like(x0).fill_(2)", (2,), "S0"))
+    assert subject.expected.at(0, 0)["result"].value.tolist() == [2, 2]
+
+
+def test_a_kernel_that_trusts_its_arguments_keeps_its_shapes_in_shrinking(dtensors):
+    """On a scalar it would crash the driver."""
+    case = dtensor_case("torch._chunk_cat([x0], 0, 2)", (4,), "S0", op="_chunk_cat")
+    assert {each.operands[0].shape for each in dtensors.smaller(case)} == {(4,)}
 
 
 @pytest.mark.parametrize(("code", "judged"), [("torch.corrcoef(x0)", False), ("x0.floor()", True), ("x0 * 1e-9", True)])

@@ -13,6 +13,7 @@ from harness._program.nodes import Inapplicable
 _RANKING = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
 _SEARCHED = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
 _WITH_INFO = {"_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex"}
+_UNINITIALISED = ("empty", "new_empty")
 _HEADROOM = 16
 _BOOKKEEPING = {"detach", "alias", "lift_fresh"}
 
@@ -31,6 +32,8 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result, name = op(*arguments, **(keywords or {})), op.overloadpacket.__name__
+        if name.startswith(_UNINITIALISED):
+            result.zero_()  # or what the memory held would decide, below, whether the case is taken
         given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | (keywords or {})
         if torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p", "attention" not in name):
             raise Inapplicable("it draws random numbers")
