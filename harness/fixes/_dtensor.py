@@ -1,5 +1,6 @@
 """DTensor's sharding rules. Its modules are imported late, since they take seconds."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -112,16 +113,27 @@ def _install_logsumexp(patcher: Patcher) -> None:
 def _reads_no_dims_as_all() -> str:
     infer = _dtensors("._ops._math_ops")._infer_reduction_dims
     op = [_aten.sum.dim_IntList] * ("op" in inspect.signature(infer).parameters)
-    return "this torch gets it right" if infer([], 1, *op) is None else _without_rule(_aten.sum.dim_IntList)
+    return "this torch gets it right" if infer([], 1, *op) is None else ""
 
 
 def _install_no_dims(patcher: Patcher) -> None:
-    def place(rule: Function, schema: Any) -> Any:
-        tensor, *rest = schema.args_schema
-        return rule(_with_arguments(schema, (tensor, None, *rest[1:])) if rest and not rest[0] else schema)
+    def spelled_out(tensor: Any, *rest: Any) -> tuple[Any, ...]:
+        return (tensor, None, *rest[1:]) if rest and rest[0] in ([], ()) else (tensor, *rest)
 
+    def place(rule: Function, schema: Any) -> Any:
+        return rule(_with_arguments(schema, spelled_out(*schema.args_schema)))
+
+    def place_on_one_dim(rule: Function, op: Any, given: Any, named: Any) -> Any:
+        return rule(op, spelled_out(*given), named)
+
+    one_dim_rules = getattr(_propagator(), "op_single_dim_strategy_funcs", {})
+    patcher.both_ways(_forget_choices)
     for op in (_aten.sum.dim_IntList, _aten.mean.dim, _aten.amax.default, _aten.amin.default):
-        _wrap_rule(patcher, op, place)
+        if shared := one_dim_rules.get(op):  # other ops have the same record
+            rule = functools.wraps(shared.func)(functools.partial(place_on_one_dim, shared.func))
+            patcher.item(one_dim_rules, op, dataclasses.replace(shared, func=rule))
+        else:
+            _wrap_rule(patcher, op, place)
 
 
 def _install_derived_writes(patcher: Patcher) -> None:
