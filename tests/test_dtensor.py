@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from conftest import PLANTED, ROOT, UNDER_TEST, conform, dtensor_case, run_script, stored_run
+from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, conform, dtensor_case, run_script, stored_run
 from harness._families.dtensor.case import Call, Case, Operand
 from harness._triage.known import load_known
 
@@ -58,6 +58,14 @@ KNOWN_UNREAD = Case(
 )
 LEAVES_LOSS_PARALLEL_ON = case("with loss_parallel():\n    y = x0.trunc()\ny", (2,), "S0")
 AFTER_LOSS_PARALLEL = case("x0.log_softmax(1)", (2, 2), "R")
+DERIVED_WRITES = {  # with the verdict under the fix
+    case("x0.masked_fill_(x0 > 0, x0.sum())", (3,), "Psum"): "pass",
+    Case(
+        (2,),
+        (Operand((1,), "-8", ("S0",), "int64"), Operand((1,), "-1", ("R",), "int64")),
+        (Call("dtensor.floor_divide", "x0.floor_divide_(x1)"),),
+    ): "unsupported",  # DTensor refuses to copy to a sharded dimension of length 1
+}
 
 
 def rerun(folder, dtensors, cases, *flags):
@@ -172,6 +180,34 @@ def test_each_witness_shows_its_own_fault_and_each_fix_mends_it(dtensors, flags,
     found = [results[dtensors.subject(e.witness).id, mode].get("finding") for e, mode in cases]
     assert found == [None if flags else e.id for e, _ in cases]
     assert not flags or {each["verdict"] for each in done.results} <= {"pass", "graph-break"}
+
+
+@pytest.mark.slow
+def test_every_in_place_op_with_a_derived_rule_is_one_fault_with_one_fix(dtensors, tmp_path):
+    cases = [(each, "eager") for each in DERIVED_WRITES]
+    outcomes = []
+    for name, flags in {"stock": [], "fixed": ["--fix"]}.items():
+        (tmp_path / name).mkdir()
+        done = rerun(tmp_path / name, dtensors, cases, "--python", sys.executable, *flags)
+        outcome = {each["case"]: each.get("finding") or each["verdict"] for each in done.results}
+        outcomes.append([outcome[dtensors.subject(each).id] for each in DERIVED_WRITES])
+    assert outcomes == [["dtensor-derived-in-place"] * len(cases), [*DERIVED_WRITES.values()]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not XLA_PYTHON, reason="needs the older torch that comes with torch-xla")
+def test_the_fixes_break_nothing_on_an_older_torch(dtensors, tmp_path):
+    plain = [each for name, each in RIGHT.items() if name != "rounded anew for the gradient"]  # no rule there
+    cases = [(each, "eager") for each in (*plain, case("x0.fill_(2)", (2,), "Psum"))]
+    done = rerun(tmp_path, dtensors, cases, "--python", XLA_PYTHON, "--device", "cpu", "--fix")
+    assert [each["verdict"] for each in done.results] == ["pass"] * len(cases)
+
+
+@pytest.mark.slow
+def test_k_does_not_match_the_suffix_of_a_case_file(tmp_path):
+    flags = ["--families", "dtensor", "-k", "dtensor.tom or dtensor.tanh", "--modes", "eager", "--world-sizes", "2"]
+    done = conform("run", *flags, "--python", UNDER_TEST, out=tmp_path / "run")
+    assert {each["op"] for each in done.results} == {"dtensor.tanh"}
 
 
 @pytest.mark.slow
