@@ -108,6 +108,12 @@ def test_only_a_gradient_whose_terms_cancel_is_open(dtensors, code, judged):
     assert (subject.expected.in_full.at(0, 0)["x0.grad"] is not None) == judged
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_zero_gradient_of_a_scalar_is_judged(dtensors, dtype):
+    subject = dtensors.subject(dtensor_case("torch.sgn(x0)", (), "R", dtype=dtype, incoming=("R",)))
+    assert subject.expected.in_full.at(0, 0)["x0.grad"].value == 0
+
+
 @pytest.mark.parametrize(("placement", "judged"), [("S0", True), ("Psum", False)])
 def test_a_tie_with_a_neighbouring_float_is_open_for_a_partial_sum(dtensors, placement, judged):
     case = dtensor_case("(x0 == 1.5 + 2**-10).half(), x0 * 2", (2,), placement, dtype="float16")

@@ -197,9 +197,14 @@ def _neighbour(steps: int, operand: Operand, made: torch.Tensor) -> torch.Tensor
 def _upset_backward(results: Sequence[torch.Tensor]) -> None:
     """Each step of the backward pass scales each of its gradients by another factor near 1."""
     nodes, random = [each.grad_fn for each in results], Random(0)
+
+    def scaled(found: Sequence[Any], _: object) -> tuple[Any, ...]:
+        # Autograd's scalar stand-in for zeros would turn float64.
+        return tuple(g if g is None else (g * random.uniform(0.9, 1.1)).to(g.dtype) for g in found)
+
     for node in nodes:
         if node is not None:
-            node.register_hook(lambda found, _: tuple(g if g is None else g * random.uniform(0.9, 1.1) for g in found))
+            node.register_hook(scaled)
             nodes += dict.fromkeys(each for each, _ in node.next_functions if each not in nodes)
 
 
