@@ -32,10 +32,8 @@ def _start(name: str, sample: Sample, random: Random) -> Case:
     """A sample as it is, or with a first operand of any shape, as in a chain."""
     first = sample.operands[0].shape
     shape = random.choice(_SHAPES) if random.random() < 0.5 else first
-    lengths, grad = dict(zip(first[::-1], shape[::-1], strict=False)), sample.differentiable and random.random() < 0.5
-    operands = [
-        x.resized(shape if x.shape == first else tuple(lengths.get(n, n) for n in x.shape)) for x in sample.operands
-    ]
+    grad = sample.differentiable and random.random() < 0.5
+    operands = [x.fitted(first, shape) for x in sample.operands]
     placed = tuple(replace(x, placements=(REPLICATE,), grad=grad and x.is_float) for x in operands)
     return Case((2,), placed, (Call(PREFIX + name, sample.code),), (REPLICATE,) * any(x.grad for x in placed))
 

@@ -28,6 +28,11 @@ class Operand:
     def resized(self, shape: tuple[int, ...]) -> "Operand":
         return replace(self, shape=shape, values=" ".join(self.values.split()[: max(1, prod(shape))]))
 
+    def fitted(self, old: tuple[int, ...], new: tuple[int, ...]) -> "Operand":
+        """To go with an operand whose shape changes from `old` to `new`."""
+        lengths = dict(zip(old[::-1], new[::-1], strict=False))
+        return self.resized(new if self.shape == old else tuple(lengths.get(n, n) for n in self.shape))
+
     def with_lengths(self, new: Mapping[int, int]) -> "Operand":
         """Each length in `new` changes wherever it stands. Integers may be indices into one that shrinks."""
         operand = self.resized(tuple(new.get(length, length) for length in self.shape))

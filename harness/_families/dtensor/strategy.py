@@ -102,10 +102,9 @@ class _Drawing:
             return None
         before: Case = (chosen := fitting[one_of(draw, range(len(fitting)))]).case
         (shape, dtype), self._mesh = _result(chosen)[0], before.mesh
-        lengths = dict(zip(first.shape[::-1], shape[::-1], strict=False))
 
         def fitted(each: Operand) -> Operand:
-            each = each.resized(shape if each.shape == first.shape else tuple(lengths.get(n, n) for n in each.shape))
+            each = each.fitted(first.shape, shape)
             return replace(each, dtype=dtype) if each.is_float and dtype in FLOATS else each
 
         placed, known = self._placed([fitted(each) for each in operands]), len(before.operands)
