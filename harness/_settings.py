@@ -21,12 +21,21 @@ PROFILES = {
     "nightly": Profile(tuple(range(1, 9)), seed=None, budget=3600),
 }
 DOCTOR_LIMIT = 420
+STEPS = 3
+TRAINING_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def shipped_cases() -> Path:
+    return _shipped("_cases", "cases")
+
+
+def shipped_plans() -> Path:
+    return _shipped("_llama", "examples/llama")
+
+
+def _shipped(in_wheel: str, in_checkout: str) -> Path:
     package = Path(__file__).resolve().parent
-    in_wheel = package / "_cases"
-    return in_wheel if in_wheel.is_dir() else package.parent / "cases"
+    return package / in_wheel if (package / in_wheel).is_dir() else package.parent / in_checkout
 
 
 def fresh_seed() -> int:
@@ -63,7 +72,9 @@ class Options:
     nnodes: int = 1
     nproc_per_node: int | None = None
     listen: str | None = None
-    files: list[str] = field(default_factory=list)  # of `check`
+    files: list[str] = field(default_factory=list)  # of `check`, as are the next two
+    steps: int = STEPS
+    dtype: str | None = None
     only: str | None = None  # of `replay`
     doctor: bool = False  # `doctor --deep`
 

@@ -111,3 +111,6 @@ POOLS = 4  # items at each world size, for jobs and shards to divide
 QUICK_POOLED = {"eager": 1200, "traced": 16, "inductor": 2}  # cases in a run without a budget
 POOLED_TIME = 0.12  # of an untraced collective's time, for each operation: together about a fifth of a whole run
 MESH_RANKS = 4  # enough for a mesh of two dimensions. Larger world sizes get less, as for long programs
+
+TRAINING_TIME = 0.15  # of a budget, for the Llama's plans
+LEAST_TRAINING_SECONDS = 60  # about one plan's; with less the nightly profile leaves them out

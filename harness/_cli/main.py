@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from harness._backends import DEVICES
-from harness._cli.options import Parser, add_run_flags, duration, to_options
+from harness._cli.options import Parser, add_check_flags, add_run_flags, duration, to_options
 from harness._errors import ConformError
 
 
@@ -24,9 +24,7 @@ def _parser() -> Parser:
         return commands.add_parser(name, help=summary, description=summary)
 
     add_run_flags(command("run", "search for faults"))
-    check = command("check", "check programs of your own")
-    check.add_argument("files", nargs="+", metavar="FILE.py")
-    add_run_flags(check)
+    add_check_flags(command("check", "check training steps or programs of your own"))
     replay = command("replay", "run one case or finding again")
     replay.add_argument("run", metavar="RUN")
     replay.add_argument("only", metavar="ID")

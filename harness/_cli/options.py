@@ -10,7 +10,7 @@ from harness._backends import DEVICES
 from harness._config import parse_setting
 from harness._errors import ConformError
 from harness._modes import MODES
-from harness._settings import PROFILES, Options
+from harness._settings import PROFILES, STEPS, TRAINING_DTYPES, Options
 
 
 class Parser(argparse.ArgumentParser):
@@ -80,7 +80,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--families",
         type=_names,
         metavar="collective,dataflow,dtensor",
-        help="the kinds of program to search; default: all",
+        help="the kinds of program to search, or training; default: all, and training in the nightly profile",
     )
     add("--passes", type=_names, metavar="NAME,...", help="the compiler's passes to test; default: all that run here")
     add(
@@ -104,6 +104,13 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--nnodes", type=_count, default=1, metavar="N", help="machines, this one included")
     add("--nproc-per-node", type=_count, metavar="N")
     add("--listen", metavar="HOST:PORT", help="where the other machines reach this one")
+
+
+def add_check_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE.py", help="a training file or a program file")
+    parser.add_argument("--steps", type=_count, default=STEPS, metavar="N", help=f"to train for; default: {STEPS}")
+    parser.add_argument("--dtype", choices=TRAINING_DTYPES, help="cast a training file's model and batches to this")
+    add_run_flags(parser)
 
 
 def to_options(arguments: argparse.Namespace) -> Options:

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from harness._families.subject import Subject
-from harness._judge.verdict import Judgement
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
 from harness._program.graph import Program
@@ -21,7 +20,6 @@ from harness._program.semantics import Semantics
 from harness._program.smaller import smaller
 from harness._program.state import Exchange
 from harness._program.traits import call_traits, size_traits, traits
-from harness._settings import Plan
 
 C = TypeVar("C")
 
@@ -54,13 +52,6 @@ class Space:
     has_function: Callable[[str], bool] = lambda _: True
     earlier: Sequence[Subject] = ()  # that have passed, and that a case may go on from
     tried: Mapping[str, Collection[str]] | None = None  # by operation, how its first operand has lain so far
-
-
-class NoReference(Exception):
-    """The run that was to give the expected values failed, which is the case's verdict."""
-
-    def __init__(self, mode: str, judgement: Judgement) -> None:
-        self.mode, self.judgement = mode, judgement
 
 
 @contextmanager
@@ -114,15 +105,6 @@ class Family(ABC, Generic[C]):
     def load(self, spec: Mapping[str, Any]) -> C:
         case: C = TypeAdapter(self.record).validate_python(spec)
         return case
-
-    # For cases that users give.
-
-    def given(self, plan: Plan) -> Sequence[C]:
-        return ()
-
-    def referenced(self, subject: Subject, plan: Plan, trial: Callable[[Subject, str], Judgement]) -> Subject:
-        """With the expected values that only the workers can compute. Raises NoReference, or TaskError."""
-        return subject
 
     # For the search.
 

@@ -8,6 +8,7 @@ from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
 from harness._families.dtensor.family import DTensors
 from harness._families.script import Scripts
+from harness._families.training import Trainings
 
 Families = Mapping[str, Family[Any]]
 
@@ -16,4 +17,5 @@ FAMILIES: dict[str, type[Family[Any]]] = {
     Dataflow.name: Dataflow,
     DTensors.name: DTensors,
     Scripts.name: Scripts,
+    Trainings.name: Trainings,
 }

@@ -1,23 +1,19 @@
-"""The family of `conform check`: a user's own file, held to its `expected` or else to eager."""
+"""A user's program file, held to its `expected` or else to eager."""
 
-import ast
-import symtable
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from hypothesis import strategies as st
-
-from harness._errors import ConformError, TaskError
-from harness._families.base import Family, NoReference, Space
+from harness._errors import TaskError
+from harness._families.files import FileFamily, NoReference, Trial, answers, defines, probed
 from harness._families.subject import Subject
 from harness._judge.errors import raised
-from harness._judge.reference import from_reference, why_incomparable
+from harness._judge.reference import allowing_rounding, from_reference, is_result, why_incomparable
 from harness._judge.verdict import Judgement, as_reported, judge
 from harness._modes import EAGER
 from harness._program.forms import Expectation, Source
 from harness._settings import Plan
-from harness._userfile import read_python
 from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE
 
@@ -48,20 +44,12 @@ class Script:
     world_size: int
 
 
-class Scripts(Family[Script]):
-    name, record, searched = "script", Script, False
-
-    def cases(self, space: Space) -> st.SearchStrategy[Subject]:
-        return st.nothing()
-
-    def smaller(self, case: Script) -> Sequence[Script]:
-        return ()
+class Scripts(FileFamily[Script]):
+    name, record = "script", Script
 
     def given(self, plan: Plan) -> Sequence[Script]:
-        sources = {path: _read(path) for path in (Path(name).resolve() for name in plan.options.files)}
-        if len({path.stem for path in sources}) < len(sources):
-            raise ConformError("two of these files have the same name, which their results go by; rename one")
-        return [Script(str(path), source, size) for size in plan.world_sizes for path, source in sources.items()]
+        sources = self.own_files(plan).items()
+        return [Script(path, source, size) for size in plan.world_sizes for path, source in sources]
 
     def subject(self, case: Script, adapter: str = _ADAPTER) -> Subject:
         """It expects nothing until it is `referenced`."""
@@ -70,9 +58,9 @@ class Scripts(Family[Script]):
         nothing = Expectation([[{}]] * size, from_oracle=False)
         return Subject(self.name, case, asdict(case), Path(case.file).stem, source, nothing)
 
-    def referenced(self, subject: Subject, plan: Plan, trial: Callable[[Subject, str], Judgement]) -> Subject:
+    def referenced(self, subject: Subject, plan: Plan, trial: Trial) -> Subject:
         case, stated = subject.case, None
-        if _defines(case.source, "expected"):
+        if defines(case.source, "expected"):
             evaluated = trial(self.subject(case, _EXPECTED_ADAPTER), EAGER)
             if not _returned(evaluated):
                 raise _unusable(case, plan, evaluated)
@@ -84,7 +72,8 @@ class Scripts(Family[Script]):
             expected = _best_reference(case.world_size, stated, eager)
             if problem := why_incomparable(expected):
                 raise TaskError(f"{case.file}: {problem}")
-            return replace(subject, expected=expected)
+            wide = cache(lambda: allowing_rounding(expected, eager.outcome, probed(subject, "float64", trial).outcome))
+            return replace(subject, expected=replace(expected, measured=wide))
         if eager.verdict != "error":
             raise NoReference(EAGER, eager)
         ranks = tuple(rank for rank, error in raised(eager.outcome).items() if not PEER_GONE.search(error["message"]))
@@ -96,23 +85,22 @@ class Scripts(Family[Script]):
             raise TaskError(f"{case.file} raises in every mode ({eager.message}); fix it, or give it an `expected`")
         return invalid
 
+    def examine(self, subject: Subject, mode: str, trial: Trial) -> Judgement:
+        judgement = trial(subject, mode)
+        draws = answers(probed(subject, "draws", trial)) if judgement.verdict == "wrong" else []
+        if draw := next((draw for rank in draws for draw in rank if draw), ""):
+            message = (
+                f"the values differ, but it draws random numbers ({draw}); "
+                "set dropout to 0 for the check, or draw in `inputs`"
+            )
+            return Judgement("unknown", message, outcome=judgement.outcome)
+        return judgement
 
-def _read(path: Path) -> str:
-    """The file's text, less any `if __name__ == "__main__"` block, which a repro must not run."""
-    source = read_python(path)
-    lines = source.split("\n")
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-            lines[node.lineno - 1 : node.end_lineno] = [""] * ((node.end_lineno or 0) - node.lineno + 1)
-    for name in ("inputs", "program"):
-        if not _defines(source, name):
-            raise ConformError(f"{path} defines no `{name}` function; see docs/check.md for what it needs")
-    return "\n".join(lines).rstrip() + "\n"
-
-
-def _defines(source: str, name: str) -> bool:
-    table = symtable.symtable(source, "program", "exec")
-    return name in table.get_identifiers() and (table.lookup(name).is_assigned() or table.lookup(name).is_imported())
+    def is_refereed(self, subject: Subject, judgement: Judgement) -> bool:
+        stated = defines(subject.case.source, "expected")
+        if judgement.verdict == "wrong":
+            return stated and any(is_result(mismatch.name) for mismatch in judgement.mismatches)
+        return stated if judgement.verdict == "pass" else judgement.verdict != "accepted"
 
 
 def _best_reference(world_size: int, stated: Outcome | None, eager: Judgement) -> Expectation:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from harness._judge.compare import unpack
 from harness._program.forms import Expectation, Expected
 from harness._program.graph import Role
+from harness._training.comparison import MULTIPLE
 from harness._worker.outcome import Outcome
 
 # The defaults of torch.testing.assert_close, as (rtol, atol).
@@ -44,6 +46,26 @@ def from_reference(world_size: int, stated: Outcome | None, eager: Outcome | Non
             seen = results | {name: value for name, value in seen.items() if not (is_result(name) or name in results)}
         expected.append([{name: _expect(name, value) for name, value in seen.items()}])
     return Expectation(expected, from_oracle=False, open_ended=eager is None)
+
+
+def allowing_rounding(expected: Expectation, eager: Outcome, wide: Outcome) -> Expectation:
+    """Each tensor may also be off by a multiple of eager's error, where the same program has run in float64."""
+
+    def allowed(rank: int, name: str, each: Expected | None) -> Expected | None:
+        rounds = [outcome.replies.get(rank, {}).get("rounds") or [{}] for outcome in (eager, wide)]
+        packed = [seen[0].get(name) for seen in rounds]
+        if not (each and each.rtol and all(isinstance(one, dict) for one in packed)):
+            return each
+        rounded, value = map(unpack, packed)
+        if rounded.shape != value.shape or not rounded.is_floating_point() or not value.numel():
+            return each
+        error = float((rounded.double() - value).abs().max())
+        # More than half the digits are not lost to rounding: that would be a fault of eager's in this dtype.
+        plausible = error <= torch.finfo(rounded.dtype).eps ** 0.5 * float(value.abs().max())
+        return replace(each, atol=max(each.atol, MULTIPLE * error)) if plausible else each
+
+    values = [[{k: allowed(rank, k, v) for k, v in seen.items()}] for rank, (seen,) in enumerate(expected.values)]
+    return replace(expected, values=values)
 
 
 def why_incomparable(expected: Expectation) -> str:

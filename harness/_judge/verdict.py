@@ -14,6 +14,7 @@ from harness._modes import CUDA_GRAPHS, Verdict
 from harness._program.forms import Expectation
 from harness._program.graph import Role
 from harness._program.nodes import Refusal
+from harness._training.measures import Measures
 from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE, Raised, Reply
 
@@ -39,6 +40,7 @@ class Judgement:
     broke_graph: bool = False  # it ran with fullgraph=False
     claimed: bool = False  # a graph break in something that Dynamo claims to trace
     outcome: Outcome = field(default_factory=Outcome)
+    measures: Measures | None = None  # of training steps
 
     @property
     def is_fault(self) -> bool:

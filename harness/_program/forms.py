@@ -25,6 +25,8 @@ class Source:
     graphs: int = 1  # that Dynamo makes for the sizes of its rounds
     passes: tuple[tuple[str, str], ...] = ()  # of the compiler, each with the variant that it is compiled under
     long: bool = False
+    training: Mapping[str, Any] | None = None  # if the text is a training file instead: what to do with it
+    probe: str = ""  # another way to run a user's file
 
     @property
     def runs_eager_code(self) -> bool:

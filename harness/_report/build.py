@@ -9,6 +9,7 @@ from harness._report.coverage import measure
 from harness._report.exports import junit_xml, results_csv
 from harness._report.markdown import issue_draft, summary
 from harness._report.pages import report_page
+from harness._report.wording import UNTRIAGED
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
@@ -26,7 +27,7 @@ def build_report(stored: StoredRun) -> None:
     for finding in findings:
         if finding.script:
             writer.write(folder / finding.repro, finding.script)
-        if finding.state != "fixed":
+        if finding.state != "fixed" and finding.upstream:
             drafts[finding.id] = f"issues/{finding.id}.md"
             writer.write(folder / drafts[finding.id], issue_draft(stored, finding))
     coverage = measure(frame, to_frame(stored.skipped()), findings, stored.notes())
@@ -56,7 +57,7 @@ def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> 
     # A fault that was judged, but interrupted before it had a finding, still counts.
     untriaged = frame["finding"].isna() & frame["verdict"].isin(["wrong", "error", "accepted", "hang", "crash"])
     if untriaged.any():
-        run.problems = list(dict.fromkeys([*run.problems, "a failing case was not triaged; replay it by its id"]))
+        run.problems = list(dict.fromkeys([*run.problems, UNTRIAGED]))
     if run.status == "complete" and not any(run.counts[v] for v in VERDICTS if v != "unsupported"):
         run.problems = run.problems or ["no case could run here; see the reasons under Not covered"]
     if run.status == "complete" and not run.settings.get("shard"):  # another shard may have fired them

@@ -10,6 +10,7 @@ BASES = {
     "modes-disagree": "Nothing is promised here, but eager and compiled code disagree.",
     "unspecified": "The documentation does not promise otherwise, so upstream may not call it a fault.",
 }
+UNTRIAGED = "a failing case was not triaged; replay it by its id"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -50,6 +51,8 @@ def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:
     head = (
         plural(len(new), "new finding") + (f", {silent} of them silently wrong," if silent else "")
         if new
+        else "A failure with no finding yet"
+        if UNTRIAGED in run.problems
         else "No new findings"
     )
     others = [f"{count} {state}" for state in ("known", "fixed") if (count := sum(f.state == state for f in findings))]

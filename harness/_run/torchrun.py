@@ -21,6 +21,7 @@ from harness._settings import Plan
 from harness._worker import wire
 
 START_SECONDS = 600
+_LONG_RECORD = 100_000  # collectives that the flight recorder keeps of a user's file, so that none is dropped
 
 
 class Lost(Exception):
@@ -46,6 +47,7 @@ class Torchrun:
             raise
         variables = worker_environment(plan.python, plan.device) | {wire.SECRET_VARIABLE: secret}
         own = backend.environment(slot, plan.jobs, plan.environment["devices"])
+        own |= {name: str(_LONG_RECORD) for name in own if name.endswith("_BUFFER_SIZE") and plan.options.files}
         build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path", "torch_files"))
         self._setup = wire.Setup(
             device=plan.device,

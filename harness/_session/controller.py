@@ -4,7 +4,7 @@ import contextlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import pytest
@@ -62,6 +62,8 @@ class Controller:
         stop_if_interrupted()
         self._finished += 1
         properties = dict(report.user_properties)
+        for line in cast(list[str], properties.get("conform_verdicts", [])):
+            self._terminal.say(line)
         if report.when != "call":
             self.problem(f"a pytest worker died in {report.nodeid}")
         if "conform_problem" in properties:

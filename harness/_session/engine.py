@@ -11,6 +11,7 @@ from harness._judge.verdict import Judgement, as_reported
 from harness._run.pool import Pool
 from harness._search.foresight import Foresight
 from harness._search.turn import Turn
+from harness._session.checks import Checks
 from harness._session.journal import Journal
 from harness._settings import Plan
 from harness._store.records import Note
@@ -35,6 +36,7 @@ class Engine:
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
         self.triager = Triager(plan, self.executor, families, self.known, self.clock)
+        self.checks = Checks(plan, self.executor, self.journal, self.known, self.triager.dossiers)
         self._leads: list[Failure] = []
         self._noted_sizes: set[int] = set()
 

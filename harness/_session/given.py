@@ -7,14 +7,14 @@ from itertools import groupby
 from typing import Any
 
 from harness._errors import TaskError
-from harness._families.base import NoReference
+from harness._families.files import FileFamily
 from harness._families.subject import Subject
 from harness._program.nodes import Inapplicable
 from harness._session.engine import Engine
 from harness._session.witness import run_witness
 from harness._settings import Plan
 from harness._store.reader import StoredRun
-from harness._store.records import Finding, Note
+from harness._store.records import Finding
 from harness._triage.failure import tries_for
 
 
@@ -54,40 +54,26 @@ def run_given(cases: Iterable[Given], always: bool, engine: Engine) -> None:
     compiled: Subject | None = None
     for _, same_case in groupby(cases, key=lambda given: given.id):
         runs = list(same_case)
-        if (subject := _subject(runs[0], engine)) is None:
+        subject = _subject(runs[0], engine)
+        if isinstance(family := engine.families[subject.family], FileFamily):
+            modes = [mode for mode in engine.plan.modes if any(run.mode == mode for run in runs)]
+            engine.checks.judge(family, subject, modes, runs[0].tries)
             continue
         for entry in [entry for entry in entries if entry.witness == subject.case]:
             entries.remove(entry)
             done |= {(subject.id, mode) for mode in run_witness(entry, engine)}
-        unsupported = {}
         for given in (run for run in runs if run.mode in engine.plan.modes and (run.id, run.mode) not in done):
             after = (
                 compiled if given.reused and compiled and compiled.source.function == subject.source.function else None
             )
-            judgement = engine.check(subject, given.mode, tries=given.tries, always=always, after=after)
+            engine.check(subject, given.mode, tries=given.tries, always=always, after=after)
             compiled = after or subject
-            if judgement and judgement.verdict == "unsupported" and not engine.families[subject.family].searched:
-                unsupported[given.mode] = judgement.message
-        if unsupported:
-            modes, cause = ", ".join(unsupported), next(iter(unsupported.values()))
-            name = subject.source.path or subject.op
-            raise TaskError(f"{name} was not checked in {modes} ({cause}); choose other --modes or a --device")
 
 
-def _subject(given: Given, engine: Engine) -> Subject | None:
-    """None if it has had its verdict already."""
+def _subject(given: Given, engine: Engine) -> Subject:
     if not (family := engine.families.get(given.family)):
         raise TaskError(f"this conform has no family {given.family}; run its cases with the one that stored them")
     try:
-        subject = family.subject(family.load(given.spec))
+        return family.subject(family.load(given.spec))
     except (Inapplicable, KeyError) as error:
         raise TaskError(f"case {given.id} does not fit these case files ({error}); give the same --cases") from error
-    try:
-        subject = family.referenced(subject, engine.plan, engine.executor.trial)
-    except NoReference as failed:
-        engine.settle(subject, failed.mode, failed.judgement, 0.0)
-        return None
-    if subject.expected.open_ended:
-        text = f"{subject.op}: eager does not give `expected`, so gradients and arguments were not compared."
-        engine.journal.note(Note(kind="notice", text=text))
-    return subject

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -42,9 +42,10 @@ class Workload:
         self._own: list[Item] = []  # of this shard
         self._next_pruning = 0.0
         self._config_checked = False
+        self._say: Callable[[str], None] = print
 
     def attach(self, plan: Plan, terminal: Terminal) -> None:
-        self.plan = plan
+        self.plan, self._say = plan, terminal.say
         torch.set_num_threads(1)  # the oracle's idle threads would spin on the workers' cores
         gc.freeze()
         slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % plan.jobs
@@ -83,6 +84,20 @@ class Workload:
             elif task := pools.get((item.task.op, item.task.label)):
                 yield TaskItem.from_parent(cast(TaskFile, item.parent), name=task.name, task=task, workload=self)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Any:
+        finished = yield
+        if engine := self._engine:
+            engine.checks.triage(self._say)
+            engine.store_incidents()
+        return finished
+
+    def verdict_lines(self) -> list[str]:
+        """Those that have not been told yet."""
+        assert self._engine is not None
+        lines, self._engine.checks.untold = self._engine.checks.untold, []
+        return lines
+
     def pytest_unconfigure(self) -> None:
         if self._engine:
             self._engine.executor.pool.close()
@@ -106,6 +121,7 @@ class Workload:
             pytest.fail("\n".join(new), pytrace=False)
 
     def _search(self, engine: Engine, item: Item) -> None:
+        engine.checks.triage(self._say)  # while the budget lasts
         engine.executor.pool.prepare(item.world_size)
         scheduler = self._scheduler = self._scheduler or self._start_search(engine)
         engine.executor.pool.prepare(item.world_size)  # before the clock for this item starts
@@ -156,6 +172,8 @@ class TaskItem(pytest.Item):
                 ("conform_problem", f"{self.name} failed in the harness or its case file ({cause})")
             )
             raise
+        finally:
+            self.user_properties.append(("conform_verdicts", self.workload.verdict_lines()))
 
     def reportinfo(self) -> tuple[Path, None, str]:
         return self.path, None, self.name

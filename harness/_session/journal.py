@@ -8,6 +8,7 @@ from harness._families.subject import Subject
 from harness._judge.verdict import Judgement, as_reported
 from harness._search.coverage import counts
 from harness._store import writer
+from harness._store.errors import by_layer
 from harness._store.records import Finding, Note, Result
 
 
@@ -61,6 +62,8 @@ class Journal:
             passes=self._passes_on(subject, mode),
             fired=sorted(judgement.outcome.fired),
             placed=self._families[subject.family].placed(subject.case),
+            breaks=judgement.outcome.breaks,
+            errors=by_layer(judgement.measures),
             spec=subject.spec,
         )
         writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

@@ -45,10 +45,17 @@ def finish(plan: Plan, status: Status) -> StoredRun:
     stored.warnings.clear()
     stored.run.status = status
     stored.run.seconds = round(time.time() - plan.started, 1)
-    if status == "complete" and any(finding.state == "new" for finding in stored.findings()):
+    _revise(stored)
+    if status == "complete" and any(finding.state == "new" and finding.upstream for finding in stored.findings()):
         writer.write(stored.folder / "collect_env.txt", collect_env(plan.python, plan.environment))
     build_report(stored)
     return stored
+
+
+def _revise(stored: StoredRun) -> None:
+    if revised := {(n.data["case"], n.data["mode"]): n.data for n in stored.notes() if n.kind == "revised"}:
+        results = [each.model_copy(update=revised.get((each.case, each.mode))) for each in stored.results()]
+        writer.write(stored.folder / writer.RESULTS, "".join(f"{each.model_dump_json()}\n" for each in results))
 
 
 def is_inside(argument: str, folder: Path) -> bool:

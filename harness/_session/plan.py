@@ -72,7 +72,7 @@ def make_plan(options: Options) -> Plan:
         pace=backend.pace,
         jobs=jobs,
         cases=str(cases),
-        known=str(known) if not (options.strict or options.files) and (options.known or known.exists()) else None,
+        known=str(known) if not options.strict and (options.known or known.exists()) else None,
         preload=preload,
         environment=environment,
         notices=notices,

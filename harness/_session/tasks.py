@@ -8,14 +8,17 @@ from pathlib import Path
 
 from harness._backends import make_backend
 from harness._errors import ConformError
+from harness._families.files import FileFamily
 from harness._families.registry import Families
 from harness._families.subject import Subject
+from harness._families.training import Trainings
 from harness._passes import FILE, load_passes
 from harness._program.nodes import Inapplicable
 from harness._search.shares import Item
 from harness._session.doctor import examinations
 from harness._session.engine import Engine
 from harness._session.given import Given, finding_cases, run_given, stored_cases
+from harness._session.plans import plan_tasks
 from harness._session.witness import run_witness
 from harness._settings import Plan
 from harness._store.reader import StoredRun
@@ -41,11 +44,16 @@ class Task:
 
 def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list[Task]:
     options = plan.options
-    searched = [name for name, family in families.items() if family.searched]
+    searched = [name for name, family in families.items() if family.searched or isinstance(family, Trainings)]
     if unknown := [name for name in options.families or () if name not in searched]:
         raise ConformError(f"--families has no family {unknown[0]!r}; choose from {', '.join(searched)}")
     _check_passes(plan)
-    if given := [family.subject(case) for family in families.values() for case in family.given(plan)]:
+    of_files = [family for family in families.values() if isinstance(family, FileFamily)]
+    if given := [family.subject(case) for family in of_files for case in family.given(plan)]:
+        if options.dtype and not any(subject.source.training for subject in given):
+            raise ConformError("--dtype casts a training file; a program file makes its own `inputs`, so set it there")
+        order = [str(Path(name).resolve()) for name in options.files]
+        given.sort(key=lambda subject: (subject.world_size, order.index(subject.source.path)))
         in_each_mode = [(s, [Given(s.family, s.id, s.spec, mode) for mode in plan.modes]) for s in given]
         return [Task(s.op, f"world{s.world_size}", partial(run_given, runs, True)) for s, runs in in_each_mode]
     if options.doctor:
@@ -60,7 +68,8 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     targets = {(name, op): target for name in chosen for op, target in families[name].targets.items()}
     if "inductor" not in make_backend(plan.device, plan.backend).modes:
         targets = {key: target for key, target in targets.items() if not (target.long or target.pooled)}
-    if options.families and not any(max(plan.world_sizes) >= target.min_size for target in targets.values()):
+    plans = plan_tasks(plan, families)
+    if options.families and not (plans or any(max(plan.world_sizes) >= each.min_size for each in targets.values())):
         raise ConformError(
             f"--families {','.join(chosen)} has no case for this device, these world sizes and these case files; "
             "choose another family, or at least 2 ranks on cpu or cuda"
@@ -77,7 +86,7 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
         if searched_here and entry.covers_place(plan) and any(map(entry.covers_mode, plan.modes)):
             op = _witness(entry, families, plan).op
             tasks.append(Task(op, entry.id, partial(run_witness, entry), paths.get((entry.family, op), ANCHOR)))
-    return tasks + [
+    return [*tasks, *(Task(op, label, work) for op, label, work in plans)] + [
         Task(op, f"world{size}", Item(name, target, size), paths[name, op])
         for size in plan.world_sizes
         for (name, op), target in targets.items()

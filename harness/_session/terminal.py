@@ -11,9 +11,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from harness._report.wording import plural, printable, verdict_sentence
 from harness._settings import Plan
 from harness._store.reader import StoredRun
+from harness._store.records import Finding
 
 _PLAIN_SECONDS = 15  # between progress lines in a log
-_MOST_NOTICES, _MOST_FINDINGS = 5, 18
+_MOST_NOTICES, _MOST_FINDINGS, _MOST_LINES = 5, 18, 12
 
 
 class Terminal:
@@ -79,7 +80,8 @@ class Terminal:
         for finding in sorted(findings, key=lambda f: f.verdict != "wrong" or f.state == "fixed"):
             if finding.state == "new":
                 self.say(f"NEW    {finding.verdict:<11} {finding.title}", "bold red")
-                self.say(f"       {finding.message}\n       repro: {stored.folder / finding.repro}")
+                for line in filter(None, _details(finding, stored)):
+                    self.say(f"       {line}")
             elif finding not in folded:
                 self.say(
                     f"{finding.state:<6} {finding.verdict:<11} {finding.title}", "green" * (finding.state == "fixed")
@@ -90,3 +92,16 @@ class Terminal:
         self.say(f"\n{verdict_sentence(run, findings)}", "bold")
         self.say(f"{counts or 'No results'} in {run.seconds:.0f} s")
         self.say(f"Report: {stored.folder / 'report.html'}")
+
+
+def _details(finding: Finding, stored: StoredRun) -> list[str]:
+    account, hidden = finding.account[:_MOST_LINES], len(finding.account) - _MOST_LINES
+    account = [] if len(account) == 1 and account[0] in finding.message else account
+    more = f"  and {hidden} more in the report" * (hidden > 0)
+    return [
+        finding.message,
+        *(f"  {line}" for line in account),
+        more,
+        finding.whose,
+        f"repro: {stored.folder / finding.repro}",
+    ]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from harness._modes import Verdict
 
@@ -14,6 +14,18 @@ State = Literal["new", "known", "fixed"]
 def _family_of(spec: dict[str, Any]) -> str:
     """For a record that does not name its family."""
     return "script" if "source" in spec else "collective"
+
+
+class Error(BaseModel):
+    """Of a training step, relative to the right value."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    layer: str  # a module; empty for the loss
+    step: int
+    quantity: str  # the one of that layer which comes closest to its allowance, or is furthest past it
+    error: float
+    allowance: float
 
 
 class Result(BaseModel):
@@ -41,6 +53,8 @@ class Result(BaseModel):
     passes: list[str] = []  # of the compiler, that were on
     fired: list[str] = []  # those that changed its graph
     placed: list[str] = []  # the kinds of placement that a call on DTensors met
+    breaks: list[str] = []  # of the graph, in a user's file
+    errors: list[Error] = []
     spec: dict[str, Any]
 
     def model_post_init(self, _: object) -> None:
@@ -98,6 +112,10 @@ class Finding(BaseModel):
     found_after: float = 0.0  # seconds into the run
     first_layer: str = ""
     where: list[str] = []  # the likeliest cause first
+    account: list[str] = []  # for a user's file: what is off, or the ranks' collectives side by side
+    whose: str = ""  # fault it is, as far as the evidence goes
+    upstream: bool = True  # the evidence points at PyTorch, so it gets an issue draft
+    errors: list[Error] = []
     switches: list[Switch] = []
     ladder: list[Rung] = []
     evidence: list[Evidence] = []
@@ -120,9 +138,12 @@ class Finding(BaseModel):
 
 
 class Note(BaseModel):
-    """A `problem` means that the run could not do all that was asked. The doctor's lines are `examined`."""
+    """A `problem` means that the run could not do all that was asked. The doctor's lines are `examined`.
 
-    kind: Literal["problem", "notice", "workers", "unmatched", "examined", "coverage"]
+    A result that triage has `revised` takes the place of the first one when the run ends.
+    """
+
+    kind: Literal["problem", "notice", "workers", "unmatched", "examined", "coverage", "revised"]
     text: str = ""
     data: Any = None
 

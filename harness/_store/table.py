@@ -9,7 +9,9 @@ import pandas as pd
 from harness._store.reader import StoredRun
 from harness._store.records import Result
 
-_FIELDS = [name for name in Result.model_fields if name not in ("spec", "passes", "fired", "placed")]
+_FIELDS = [
+    name for name in Result.model_fields if name not in ("spec", "passes", "fired", "placed", "breaks", "errors")
+]
 
 
 def to_frame(results: Iterable[Result]) -> pd.DataFrame:

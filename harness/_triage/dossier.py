@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from harness._triage import identity, rules
 from harness._triage.failure import Diagnosis, Failure, tries_for
 from harness._triage.known import Entry
 from harness._triage.repro import repro_script
+from harness._triage.training_repro import training_repro
 from harness._trials.executor import Executor
 from harness._trials.lapses import Lapse
 
@@ -46,6 +48,13 @@ class Dossiers:
         finding.first_layer = next((rung.mode for rung in finding.ladder if rung.same_fault), failure.mode)
         if diagnosis.entry:
             finding.entry = _to_paste(diagnosis.entry, diagnosis.hit_rate)
+        return finding
+
+    def of_file(
+        self, name: str, title: str, failure: Failure, by_mode: Mapping[str, Judgement], hit_rate: float
+    ) -> Finding:
+        finding = self._finding(name, "new", title, failure, by_mode, hit_rate)
+        finding.program = failure.subject.case.source
         return finding
 
     def recurring(self, lapse: Lapse) -> Finding:
@@ -114,20 +123,19 @@ class Dossiers:
 
             names = () if self._plan.options.fix else subject.patch.fixes
             patches["conform_fixes"] = exported_module() + f"\napply({', '.join(map(repr, names))})\n"
-        return repro_script(
-            subject.source,
-            self._executor.expected(subject).in_full,
-            failure.mode,
-            self._backend,
-            title=f"{title} (torch {self._plan.environment['torch']}, {self._backend.label})",
-            arguments=compile_arguments(
-                failure.mode, subject.source.dynamic, not judgement.broke_graph, self._plan.environment["torch"]
-            ),
-            tries=tries_for(hit_rate),
-            patches=patches,
-            config=as_code(self._executor.options.config(subject, failure.mode).items()),
-            ordered=judgement.verdict == "wrong" and not judgement.mismatches and subject.expected.in_step,
-        )
+        release = self._plan.environment["torch"]
+        common: dict[str, Any] = {
+            "title": f"{title} (torch {release}, {self._backend.label})",
+            "arguments": compile_arguments(failure.mode, subject.source.dynamic, not judgement.broke_graph, release),
+            "tries": tries_for(hit_rate),
+            "patches": patches,
+            "config": as_code(self._executor.options.config(subject, failure.mode).items()),
+        }
+        if subject.source.training:
+            return training_repro(subject.source, self._backend, **common)
+        ordered = judgement.verdict == "wrong" and not judgement.mismatches and subject.expected.in_step
+        expected = self._executor.expected(subject).in_full
+        return repro_script(subject.source, expected, failure.mode, self._backend, ordered=ordered, **common)
 
     def _ladder(self, diagnosis: Diagnosis, thorough: bool) -> list[Rung]:
         """Inductor is tried only if the run uses it: it may have no C++ compiler here."""

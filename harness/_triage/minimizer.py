@@ -45,7 +45,7 @@ class Minimizer:
         tries = min(_MOST_TRIES, tries_for(hit_rate))
         # A long program is tried in cheaper modes once it is short.
         failure, reduced, general = seen if seen.subject.source.long else self._cheapest(seen, tries), None, None
-        if self._family.searched and hit_rate > 1 / _MOST_TRIES:
+        if hit_rate > 1 / _MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
                 _, failure = self._shrink(general, tries)

@@ -13,6 +13,7 @@ import jinja2
 import torch
 
 from harness._backends.base import Backend
+from harness._families.files import defines
 from harness._judge.errors import ACCIDENT
 from harness._modes import runs_needed
 from harness._program.forms import Expectation, Expected, Source
@@ -20,7 +21,7 @@ from harness._program.values import literal
 from harness._worker import user_values
 
 _PACKAGE = Path(__file__).parent.parent
-_TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
+TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -81,7 +82,7 @@ def repro_script(
     `config` is code that sets torch's options. With `ordered` it also compares the ranks' orders of collectives.
     """
     everything = [e for rank in expected.values for seen in rank for e in seen.values() if e]
-    main = _TEMPLATES.get_template("repro.py.jinja").render(
+    main = TEMPLATES.get_template("repro.py.jinja").render(
         source=source,
         expected=expected,
         backend=backend,
@@ -96,6 +97,7 @@ def repro_script(
         patches=patches,
         config=config,
         ordered=ordered,
+        chooses=bool(source.path) and defines(source.text, "modules_to_compile"),
         accident=ACCIDENT if expected.from_oracle else "",
     )
     text = source.text
@@ -104,14 +106,28 @@ def repro_script(
         helpers = _helpers(main + "".join(f"{name}(" for name in user_values.__all__))
         names = "|".join(_functions())
         helpers, main = (re.sub(rf"(?<![\w.])({names})\(", r"_\1(", part) for part in (helpers, main))
-        parts = [text, _imports(helpers + main), helpers, main]
+        parts = [with_neighbours(source), _imports(helpers + main), helpers, main]
     else:
         helpers = _helpers(text + main)
         parts = [_imports(helpers + text + main), helpers, text, main]
-    header = f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
-    script = header + "\n".join(parts)
+    script = header(title) + "\n".join(parts)
     # PyTorch's maintainers ask for under 100 lines. A user's text may hold blank lines that matter.
     return script if source.path or script.count("\n") < 100 else re.sub(r"\n{2,}", "\n", script)
+
+
+def header(title: str) -> str:
+    return f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
+
+
+def with_neighbours(source: Source) -> str:
+    """A user's text, able to import from its own folder and the current one if it does."""
+    tree, lines = ast.parse(source.text), source.text.splitlines(True)
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = {(getattr(node, "module", None) or each.name).partition(".")[0] for node in imports for each in node.names}
+    near = dict.fromkeys([Path(source.path).parent, Path.cwd()])
+    folders = [str(f) for f in near if any((f / name).is_dir() or (f / f"{name}.py").exists() for name in names)]
+    at = max((node.end_lineno or 0 for node in imports if getattr(node, "module", "") == "__future__"), default=0)
+    return "".join([*lines[:at], f"import sys; sys.path[:0] = {folders!r}\n" * bool(folders), *lines[at:]])
 
 
 def _imports(source: str) -> str:

@@ -135,7 +135,7 @@ class Triager:
         for mode in self._other_modes(failure) if name not in self._reported else ():
             by_mode[mode] = self._executor.repeat(subject, mode, found.tries, rigour=failure.rigour)
         modes = [mode for mode, judgement in by_mode.items() if failure.judgement.resembles(judgement)]
-        entry = self._learn(name, found, modes, culprits) if family.searched else None
+        entry = self._learn(name, found, modes, culprits)
         if not self._claim(name):
             return Attribution(name)
         diagnosis = Diagnosis(
@@ -146,7 +146,7 @@ class Triager:
             thorough or not (culprits or family.audited)
         )  # a pass says more than a layer
         finding = self.dossiers.new(diagnosis, blame=layered, thorough=thorough)
-        tried = [Failure(subject, *each) for each in by_mode.items() if family.searched and not subject.patch]
+        tried = [Failure(subject, *each) for each in by_mode.items() if not subject.patch]
         leads = [f for f in tried if f.mode in self._cheap_modes and f.mode not in modes and f.judgement.is_fault]
         return Attribution(name, finding, [each for each in tried if each.mode in finding.modes], leads)
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
@@ -21,7 +21,7 @@ from harness._settings import Plan
 from harness._trials.lapses import Lapses
 from harness._trials.options import TorchOptions
 from harness._worker.outcome import Outcome
-from harness._worker.wire import PEER_GONE, Patch, Request
+from harness._worker.wire import PEER_GONE, Patch, Request, Training
 
 # Unless it must be "sure", a first hang or crash stands, and "hasty" hardly waits for one. These are for
 # searches whose end result is confirmed.
@@ -148,13 +148,15 @@ class Executor:
             compile=compile_arguments(mode, source.dynamic, whole, self._torch),
             requires=source.requires,
             eager_ranks=list(source.eager_ranks),
-            runs=runs_needed(mode),
+            runs=1 if source.training else runs_needed(mode),
             function=source.function,
             reuse=reuse,
             patch=Patch(fixes=[], config={}),
             awaited=[],
             watches=self.options.watches if uses_inductor(mode) else {},
             long=source.long,
+            training=cast(Training | None, source.training),
+            probe=source.probe,
         )
 
     def _patched(self, subject: Subject, mode: str, whole: bool = True, reuse: bool = False) -> Request:

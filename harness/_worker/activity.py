@@ -14,7 +14,7 @@ _COMPILER = (
 _REPLAYS_A_CUDA_GRAPH = "torch._inductor.compile_fx.run"
 # These also run the program's own code or launch its kernels, so they can hold a real hang.
 _IMPORTER = "importlib."
-_LAUNCHERS = ("triton.", "torch._inductor.runtime.")
+_LAUNCHERS = ("triton.", "torch._inductor.runtime.", "harness._training.", "harness._worker.training.")
 
 
 class Activity:

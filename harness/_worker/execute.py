@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,14 @@ import torch.distributed as dist
 
 from harness._backends.base import Backend
 from harness._program import prelude, shards
-from harness._worker import flight, heap, user_values, wire
+from harness._training.rank import compile_chosen
+from harness._worker import flight, heap, training, user_values, wire
 from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
 from harness._worker.planning import PLANNING, TooManyStrategies
+from harness._worker.user_lines import innermost, users_line
+from harness._worker.user_probes import PROBES, graph_breaks
 from harness._worker.watching import Watcher
 
 _counter = threading.local()
@@ -90,11 +93,13 @@ class Runner:
         self._loaded: tuple[wire.Request, dict[str, Any], Any] | None = None
         self._compiles = 0  # of the loaded program
         self._started = 0
+        self._users_file = False
 
     def issued(self) -> list[Any] | None:
         """The collectives of the current request. None where the backend keeps no record."""
         with contextlib.suppress(Exception):
-            return flight.issued(self._device, self._started) if self._backend.records_order else None
+            if self._backend.records_order:
+                return flight.issued(self._device, self._started, users_line if self._users_file else None)
         return None
 
     def run(self, request: wire.Request) -> wire.Reply:
@@ -104,13 +109,14 @@ class Runner:
             graphs=[],
             replays=0,
             compiles=0,
+            breaks=[],
             fired={},
             issued=None,
             error=None,
             unfinished_work=False,
             megabytes=0,
         )
-        self._started = time.time_ns()
+        self._started, self._users_file = time.time_ns(), bool(request["path"])
         _counter.compiles = _counter.replays = 0
         heap.poison_new_memory(request["long"])
         pending = _pending_collectives()
@@ -131,8 +137,9 @@ class Runner:
                 for arguments in scope["each_round"](self._rank, self._device):
                     self._backend.materialize()
                     reply["status"], _counter.graphs = "raised", 0
-                    observe = functools.partial(scope["observe"], program, self._rank, self._device, *arguments)
-                    reply["rounds"].append(self._record(observe))
+                    observe = functools.partial(scope["observe"], program, self._rank, self._device)
+                    probe = functools.partial(PROBES[request["probe"]], observe, arguments)
+                    reply["rounds"].append(self._record(probe, raw=bool(request["training"] or request["probe"])))
                     reply["graphs"].append(_counter.graphs)
                     reply["status"] = "setup"
             reply["status"] = "returned"
@@ -140,6 +147,7 @@ class Runner:
             reply["error"], self._loaded = _describe(error), None
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
         reply["compiles"], reply["replays"] = _counter.compiles, _counter.replays
+        reply["breaks"] = graph_breaks() if request["path"] and request["compile"] else []
         self._compiles += _counter.compiles
         reply["fired"] = _watcher.fired if request["watches"] and reply["status"] != "missing" else {}
         reply["issued"] = self.issued() if request["long"] or request["path"] else None
@@ -172,24 +180,39 @@ class Runner:
             # A user's file sees only its own names.
             scope |= {f"_{name}": getattr(user_values, name) for name in user_values.__all__}
             scope["__file__"] = path
-            sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
+            sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path, str(Path.cwd())])
         _execute(request, scope)
+        if request["training"]:
+            return training.adapted(scope, request["training"], request["compile"]), None
         program = scope["program"]
-        if request["compile"] and self._rank not in request["eager_ranks"]:
+        if request["compile"] and "modules_to_compile" in scope:
+            scope["each_round"] = _compiling(scope, scope["each_round"], request["compile"])
+        elif request["compile"] and self._rank not in request["eager_ranks"]:
             program = torch.compile(program, **request["compile"])
         self._loaded = request, scope, program
         return scope, program
 
-    def _record(self, observe: Any) -> dict[str, wire.Packed | str]:
+    def _record(self, observe: Any, *, raw: bool) -> dict[str, wire.Packed | str | bytes]:
+        """With `raw`, bytes go to the driver as they are."""
+
         def consume() -> dict[str, Any]:
             # Copy on the device before synchronising, so that a missing wait shows as stale data.
             observed = observe()
             _check_size(observed.values())
-            return {name: _snapshot(value) for name, value in observed.items()}
+            return {k: v if raw and isinstance(v, bytes) else _snapshot(v) for k, v in observed.items()}
 
         snapshots = self._backend.launch(consume)
         self._backend.synchronize()
-        return {name: value if isinstance(value, str) else wire.pack(*value) for name, value in snapshots.items()}
+        return {name: wire.pack(*value) if isinstance(value, tuple) else value for name, value in snapshots.items()}
+
+
+def _compiling(scope: dict[str, Any], each_round: Any, compile_arguments: dict[str, Any]) -> Any:
+    def rounds(rank: int, device: Any) -> Iterable[Any]:
+        for arguments in each_round(rank, device):
+            compile_chosen(scope, arguments, compile_arguments)
+            yield arguments
+
+    return rounds
 
 
 def _pending_collectives() -> int:
@@ -213,9 +236,10 @@ def _exists(dotted: str) -> bool:
     return True
 
 
-def _check_size(values: Iterable[Any]) -> None:
+def _check_size(values: Collection[Any]) -> None:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if (size := sum(tensor.numel() * tensor.element_size() for tensor in tensors)) > wire.MAX_RESULT_BYTES:
+    size = sum(each.numel() * each.element_size() for each in tensors)
+    if (size := size + sum(len(each) for each in values if isinstance(each, bytes))) > wire.MAX_RESULT_BYTES:
         for tensor in tensors:
             getattr(tensor, "wait", int)()  # a collective that failed says more than the size of its output
         raise _TooLarge(f"{size >> 20} MB of results on one rank is past the limit of {wire.MAX_RESULT_BYTES >> 20} MB")
@@ -238,6 +262,7 @@ def _describe(error: BaseException) -> wire.Raised:
         "type": type(error).__name__,
         "message": str(error)[:6000] or (frames[-1].line or ""),
         "where": f"{Path(inside[-1].filename).name}:{inside[-1].name}" if inside else "",
+        "line": innermost(frames),
         "traceback": "".join(traceback.format_exception(error))[-6000:],
         "from_tracing": bool(classes & {"Unsupported", "UserError"}),
     }

@@ -35,6 +35,10 @@ class Outcome:
         return {name: rewrite for rank in ranks for name, rewrite in self.replies[rank]["fired"].items()}
 
     @property
+    def breaks(self) -> list[str]:
+        return list(dict.fromkeys(each for _, reply in sorted(self.replies.items()) for each in reply["breaks"]))
+
+    @property
     def uncompiled(self) -> bool:
         return any(reply["status"] == "uncompiled" for reply in self.replies.values())
 

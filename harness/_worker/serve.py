@@ -27,6 +27,7 @@ from harness._worker.patching import Patching
 from harness._worker.planning import PLANNING
 from harness._worker.probe import run_preload
 from harness._worker.store import PromptStore
+from harness._worker.user_lines import innermost
 
 _BEAT_SECONDS = 0.2
 
@@ -153,6 +154,8 @@ class _Rank:
             compiling = activity.is_compiling(frame) | PLANNING.has_advanced()
             stuck = 0 if compiling else stuck + 1
             stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
+            if stack and (line := innermost(traceback.extract_stack(frame))):
+                stack += f"{wire.USERS_LINE}{line}\n"
             del frame
             note = stack
             with contextlib.suppress(Exception):  # without this thread, every compile would look like a hang

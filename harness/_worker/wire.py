@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 SECRET_VARIABLE = "CONFORM_SECRET"
 MAX_RESULT_BYTES = 1 << 30  # from one rank in one round; the driver holds every rank's, twice
 REDISTRIBUTE, DECOMPOSITION = "redistribute", "decomposition"  # steps of DTensor that have no sharding rule
+USERS_LINE = "The line of yours: "  # follows the stack of a rank that waits
 # What a rank sees when its peer has gone: a symptom, never the cause.
 PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited")
 
@@ -46,6 +47,17 @@ class Rewrite(TypedDict):
     after: str
 
 
+class Training(TypedDict):
+    """What to do with a training file. Only `train` runs on more than one rank."""
+
+    job: Literal["rehearse", "train", "measure"]
+    steps: int
+    dtype: str
+    seed: int
+    watched: int  # the step in which modules are watched, or 0
+    records: list[list[bytes]]  # to measure, by rank and step
+
+
 class Request(TypedDict):
     text: str
     path: str  # of a user's own program, else empty
@@ -59,12 +71,15 @@ class Request(TypedDict):
     awaited: list[int]  # ranks that get their full time even after another has raised
     watches: dict[str, Watch]  # by pass
     long: bool  # a program of many collectives and kernels
+    training: Training | None
+    probe: str
 
 
 class Raised(TypedDict):
     type: str
     message: str
     where: str  # the innermost Python function of torch that the call reached
+    line: str  # the user's, as file:line
     traceback: str
     from_tracing: bool  # Dynamo gave up, so the program may still run with graph breaks
 
@@ -78,10 +93,11 @@ class Packed(TypedDict):
 
 class Reply(TypedDict):
     status: Literal["returned", "raised", "setup", "missing", "oversized", "uncompiled"]
-    rounds: list[dict[str, Packed | str]]  # a value that is no tensor comes as its repr
+    rounds: list[dict[str, Packed | str | bytes]]  # other values come as their repr
     graphs: list[int]  # how many compiled graphs ran in each round
     replays: int  # of CUDA graphs
     compiles: int
+    breaks: list[str]  # of the graph, in a user's file
     fired: dict[str, Rewrite]  # by pass, for the compiled function that ran
     issued: list[Any] | None  # its collectives, if they were recorded
     error: Raised | None

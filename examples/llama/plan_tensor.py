@@ -1,0 +1,9 @@
+"""Tensor parallel. Every rank gets the whole batch."""
+
+from llama import batch, loss, model, optimizer
+from styles import tensor_parallel
+from torch.distributed.device_mesh import init_device_mesh
+
+
+def parallelize(model, world_size, device):
+    return tensor_parallel(model.to(device), init_device_mesh(device.type, (world_size,)))
