@@ -92,10 +92,13 @@ mutants: $(READY)
 	$(BIN)/python benchmarks/pass_mutants.py $(ARGS)
 	$(BIN)/python benchmarks/rule_mutants.py $(ARGS)
 	$(BIN)/python benchmarks/hiding.py
+	$(BIN)/python benchmarks/training.py mistakes
+	$(BIN)/python benchmarks/training.py alarms
 
 bench: $(READY)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/report_size.py
+	$(BIN)/python benchmarks/training.py speed
 
 first-find: $(READY)
 	$(BIN)/python benchmarks/first_find.py $(RUNS)

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness import fixes
+    from harness._api import Finding, check
     from harness._errors import ConformError
     from harness._families.collective.catalog import collective
     from harness._families.collective.site import Site
     from harness._store.table import load
 
-__all__ = ["ConformError", "Site", "collective", "fixes", "load"]
+__all__ = ["ConformError", "Finding", "Site", "check", "collective", "fixes", "load"]
 
 _HOMES = {
     "ConformError": "_errors",
+    "Finding": "_api",
+    "check": "_api",
     "Site": "_families.collective.site",
     "collective": "_families.collective.catalog",
     "load": "_store.table",

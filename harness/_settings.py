@@ -107,6 +107,12 @@ class Plan:
     def config(self) -> dict[str, Any]:
         return dict(map(parse_setting, self.options.config or ()))
 
+    @property
+    def folders(self) -> list[str]:
+        """Where the user's own code may be imported from, after all else."""
+        own = self.options.files or self.options.cases or self.options.cases_from
+        return [*[self.cases] * bool(self.options.cases), str(Path.cwd())] if own else []
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
         return cls(**{**data, "options": Options(**data["options"])})

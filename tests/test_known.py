@@ -21,9 +21,12 @@ STEPPED = next(entry for entry in ENTRIES if entry.id == "dist.all_reduce-eager-
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.id)
 def test_each_entry_has_a_witness_and_a_remedy(entry, family, dataflow, dtensors):
-    subject = {"collective": family, "dataflow": dataflow, "dtensor": dtensors}[entry.family].subject(entry.witness)
-    assert subject.case == entry.witness
-    assert entry.covers_calls(subject.traits)
+    if entry.family == "training":
+        assert all((ROOT / "examples" / "llama" / f"{name}.py").exists() for name in entry.ops)
+    else:
+        subject = {"collective": family, "dataflow": dataflow, "dtensor": dtensors}[entry.family].subject(entry.witness)
+        assert subject.case == entry.witness
+        assert entry.covers_calls(subject.traits)
     assert entry.fix in fixes.available() or entry.workaround
     assert entry.basis
     assert entry.seen_on or entry.unconfirmed

@@ -11,12 +11,19 @@ def split(batch, rank, world_size):
     return llama.split(batch, rank // 2, world_size // 2)
 
 
-def parallelize(model, world_size, device):
+def shard(model, world_size, device):
     mesh = init_device_mesh(device.type, (world_size // 2, 2), mesh_dim_names=("data", "tensor"))
     sequence_parallel(model.to(device), mesh["tensor"])
     for layer in model.layers:
         fully_shard(layer, mesh=mesh["data"])
     return fully_shard(model, mesh=mesh["data"])
+
+
+def parallelize(model, world_size, device):
+    sharded = shard(model, world_size, device)
+    # The copy waits for the embedding's collective. fault_pending_input.py shows what happens without it.
+    sharded.embed.register_forward_hook(lambda _, inputs, output: output.clone())
+    return sharded
 
 
 def modules_to_compile(model):

@@ -1,4 +1,4 @@
-"""Sequence parallel. Every rank gets the whole batch."""
+"""Tensor and sequence parallel. Every rank gets the whole batch."""
 
 from llama import batch, loss, model, optimizer
 from styles import sequence_parallel

@@ -45,7 +45,7 @@ class Trainings(FileFamily[Training]):
     def shipped(self, plan: Plan) -> Sequence[Training]:
         """The Llama's plans on the fewest ranks that show them, in an order that the seed picks."""
         cases = []
-        for path in sorted(shipped_plans().glob("plan_*.py")):
+        for path in sorted(path for start in ("plan", "fault") for path in shipped_plans().glob(f"{start}_*.py")):
             sizes = [size for size in plan.world_sizes if size in ((4, 8) if path.stem.endswith("_2d") else (2, 4))]
             cases += [Training(str(path), read(path), size, plan.options.steps, "", plan.seed) for size in sizes[:1]]
         return random.Random(plan.seed).sample(cases, len(cases))

@@ -38,7 +38,7 @@ def emit(program: Program) -> Source:
     requires = [name for call in first.calls for name in call.requires]
     sizes = len({tuple(node.shapes for node in graph.tensors) for graph in program.rounds})
     return Source(
-        text="\n".join([_function("each_round", ["rank", "device"], setup), function, observe]),
+        text="\n".join([*_imports(requires), _function("each_round", ["rank", "device"], setup), function, observe]),
         world_size=program.world_size,
         function=function,
         dynamic=program.dynamic,
@@ -49,6 +49,17 @@ def emit(program: Program) -> Source:
         partly_eager=bool(program.eager_ranks) or any(each.outside for each in first.statements),
         graphs={"static": sizes, "automatic": min(sizes, 2), "dynamic": 1}[program.dynamic],
     )
+
+
+def is_imported(function: str) -> bool:
+    """Whether it is a library's, and so not among the names that every program has."""
+    return "." in function and function.partition(".")[0] not in ("dist", "funcol", "nn", "torch")
+
+
+def _imports(requires: Sequence[str]) -> list[str]:
+    """Only the interpreter under test can tell a submodule from a class."""
+    names = sorted({name for name in requires if is_imported(name)})
+    return [f"import pkgutil, {name.partition('.')[0]}\npkgutil.resolve_name({name!r})\n" for name in names]
 
 
 def compiling_ranks(program: Program) -> set[int]:

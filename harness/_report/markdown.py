@@ -35,11 +35,15 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
 def issue_draft(stored: StoredRun, finding: Finding) -> str:
     run, repro, environment = stored.run, stored.folder / finding.repro, stored.folder / "collect_env.txt"
     shrunk = "minimised and de-duplicated" if finding.minimal else "de-duplicated, but not minimised"
+    label, finder = "\\[fuzzer\\] ", "the `conform` fuzzer"
+    if finding.whose:  # a person wrote the program
+        label, finder, shrunk = "", "`conform check`", "not minimised"
     parts = [
-        f"# \\[fuzzer\\] {markdown(finding.title)}",
+        f"# {label}{markdown(finding.title)}",
         "<!-- A draft for a person to check and file. Run the repro, and search for an existing report first. -->",
         "### Describe the bug",
-        f"Found by the `conform` fuzzer on {markdown(run_label(run))}; {shrunk}.",
+        f"Found by {finder} on {markdown(run_label(run))}; {shrunk}.",
+        *([markdown(finding.whose)] if finding.whose else []),
         f"It takes {plural(finding.world_size, 'rank')}.",
         fenced(finding.message),
         *([f"It shows in about {100 * finding.hit_rate:.2g}% of tries."] if finding.hit_rate < 1 else []),

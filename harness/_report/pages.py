@@ -15,11 +15,13 @@ from harness._modes import VERDICTS
 from harness._report import placements
 from harness._report.cells import CELL_KINDS
 from harness._report.coverage import Coverage
+from harness._report.steps import grid
 from harness._report.wording import BASES, plural, printable, run_label, verdict_sentence
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
 _MOST_CASES = 220_000  # in the page; results.csv has them all
+_OF_FILES = ("script", "training")
 _COLUMNS = ("op", "mode", "world_size", "dtype", "verdict", "finding", "shapes", "options", "message")
 
 
@@ -44,6 +46,7 @@ def report_page(
     stored: StoredRun, frame: pd.DataFrame, findings: Sequence[Finding], coverage: Coverage, drafts: Mapping[str, str]
 ) -> str:
     repros = {f.id: path.read_text(encoding="utf-8") for f in findings if (path := stored.folder / f.repro).exists()}
+    of_files = frame["family"].isin(_OF_FILES).any()
     return TEMPLATES.get_template("report.html").render(
         run=stored.run,
         warnings=stored.warnings,
@@ -53,6 +56,9 @@ def report_page(
         coverage=coverage,
         kinds=CELL_KINDS,
         placed=placements,
+        grid=grid,
+        new={finding.id for finding in findings if finding.state == "new"},
+        files=[result for result in stored.results() if result.family in _OF_FILES] if of_files else [],
         bases=BASES,
         verdicts=VERDICTS,
         repros=repros,

@@ -55,6 +55,7 @@ class Torchrun:
             modes=plan.modes,
             fix=plan.options.fix,
             preload=plan.preload,
+            folders=plan.folders,
             cache=hashlib.sha256((build + cache_salt).encode()).hexdigest()[:16],
             # A pool of compile processes would not survive a fork. The generated code is the same.
             environment={**own, "TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},

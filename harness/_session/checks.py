@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from harness._errors import TaskError
@@ -11,10 +12,13 @@ from harness._families.subject import Subject
 from harness._judge.verdict import Judgement, as_reported
 from harness._modes import EAGER
 from harness._session.journal import Journal
-from harness._settings import Plan
+from harness._settings import Plan, shipped_plans
 from harness._store.records import Note
 from harness._triage.dossier import Dossiers
-from harness._triage.inquiry import Inquiry, failures
+from harness._triage.failure import Failure
+from harness._triage.inquiry import Inquiry
+from harness._triage.known import Entry
+from harness._triage.remedies import Remedies, excusing
 from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
 
@@ -84,17 +88,29 @@ class Checks:
     ) -> None:
         """A finding is published with its verdict, so that a run which is cut short still has it."""
         judgement, finding = by_mode[mode], None
-        if judgement.is_fault:
-            failure = next(each for each in failures(subject, by_mode) if each.judgement.resembles(judgement))
-            inquiry = Inquiry(self._plan, family, self._dossiers, failure, by_mode)
+        own = [each for each, _ in self._open if each.by_mode is by_mode]
+        if judgement.is_fault and (entry := self._excuse(family, Failure(subject, mode, judgement))):
+            self._journal.publish(self._dossiers.known(entry, Failure(subject, mode, judgement), "known"))
+            finding = entry.id
+        elif judgement.is_fault:
+            alike = (each for each in own if each.failure.judgement.resembles(judgement))
+            failure = Failure(subject, mode, judgement)
+            inquiry = next(alike, None) or Inquiry(self._plan, family, self._dossiers, failure, by_mode)
             finding = inquiry.id
             if finding not in self._claimed:
                 self._claimed.add(finding)
                 self._open.append((inquiry, seconds))
-        for inquiry in (each for each, _ in self._open if each.by_mode is by_mode):
+                own.append(inquiry)
+        for inquiry in own:
             self._journal.publish(inquiry.finding())
         self._journal.record(subject, mode, judgement, seconds[mode], finding)
         self.untold += _verdict_lines(family, subject, mode, as_reported(subject.expected, mode, judgement))
+
+    def _excuse(self, family: FileFamily[Any], failure: Failure) -> Entry | None:
+        """Only in a search, and for the shipped files. A user's own file is never excused."""
+        if self._plan.options.files or Path(failure.subject.source.path).parent != shipped_plans():
+            return None
+        return excusing(self._known.in_force, Remedies(self._plan, family, self._executor.trial, failure), failure)
 
     def triage(self, say: Callable[[str], None]) -> None:
         """Every failure is located before any cure is tried."""

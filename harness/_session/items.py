@@ -123,6 +123,7 @@ class Workload:
     def _search(self, engine: Engine, item: Item) -> None:
         engine.checks.triage(self._say)  # while the budget lasts
         engine.executor.pool.prepare(item.world_size)
+        engine.executor.check_import(item.target.function, item.world_size)
         scheduler = self._scheduler = self._scheduler or self._start_search(engine)
         engine.executor.pool.prepare(item.world_size)  # before the clock for this item starts
         try:

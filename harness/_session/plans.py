@@ -34,4 +34,8 @@ def _run(family: Trainings, subject: Subject, allowed: float | None, engine: Eng
         return
     # Inductor's variants have the long programs to test them, and each would take a compile of the whole model.
     modes = [mode for mode in engine.plan.modes if not mode.startswith("inductor_")]
-    engine.checks.judge(family, subject, modes or engine.plan.modes)
+    engine.checks.judge(family, subject, modes := modes or engine.plan.modes)
+    for entry in (entry for entry in engine.known.in_force if entry.family == family.name and subject.op in entry.ops):
+        expected = entry.is_expected_on(engine.plan.environment["torch"]) and any(map(entry.covers_mode, modes))
+        if expected and entry.id not in engine.journal.hit:
+            engine.journal.note(Note(kind="unmatched", text=entry.id))

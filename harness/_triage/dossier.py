@@ -74,7 +74,8 @@ class Dossiers:
 
     def known(self, entry: Entry, failure: Failure, state: State) -> Finding:
         subject, by_mode = failure.subject, {failure.mode: failure.judgement}
-        if failure.mode != EAGER and not entry.covers_mode(EAGER) and state == "known" and "wrong" in entry.verdicts:
+        compiled_only = failure.mode != EAGER and not entry.covers_mode(EAGER) and not subject.source.training
+        if compiled_only and state == "known" and "wrong" in entry.verdicts:
             by_mode[EAGER] = self._executor.trial(subject, EAGER)
         finding = self._finding(entry.id, state, entry.title, failure, by_mode, entry.hit_rate)
         finding.minimal = subject.case == entry.witness
@@ -129,6 +130,7 @@ class Dossiers:
             "arguments": compile_arguments(failure.mode, subject.source.dynamic, not judgement.broke_graph, release),
             "tries": tries_for(hit_rate),
             "patches": patches,
+            "folders": self._plan.folders,
             "config": as_code(self._executor.options.config(subject, failure.mode).items()),
         }
         if subject.source.training:

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness._config import as_code
 from harness._families.files import FileFamily, Trial, probed
-from harness._families.subject import Patch, Subject
+from harness._families.subject import Patch
 from harness._judge.errors import first_error
 from harness._judge.parting import parting
 from harness._judge.verdict import Judgement
@@ -142,12 +142,3 @@ class Inquiry:
             yield f"Remedy: set {'; '.join(as_code(entry.config.items()).splitlines())}."
         if entry.workaround:
             yield f"Workaround: {entry.workaround}"
-
-
-def failures(subject: Subject, by_mode: dict[str, Judgement]) -> Iterator[Failure]:
-    """The first of each kind."""
-    seen: list[Judgement] = []
-    for mode, judgement in by_mode.items():
-        if judgement.is_fault and not any(each.resembles(judgement) for each in seen):
-            seen.append(judgement)
-            yield Failure(subject, mode, judgement)

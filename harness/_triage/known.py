@@ -25,6 +25,7 @@ from harness._config import split_option
 from harness._errors import ConformError
 from harness._families.registry import FAMILIES
 from harness._families.subject import Patch
+from harness._families.training import Trainings
 from harness._modes import COMPILED, MODES, uses_inductor
 from harness._patterns import all_hold
 from harness._program.nodes import Value
@@ -52,7 +53,7 @@ def _release(text: str) -> str:
 
 
 def _family(name: str) -> str:
-    if name not in (searched := [each.name for each in FAMILIES.values() if each.searched]):
+    if name not in (searched := [each.name for each in FAMILIES.values() if each.searched or each is Trainings]):
         raise ValueError(f"use one of {', '.join(searched)}")
     return name
 
@@ -111,7 +112,7 @@ class Entry(BaseModel):
     fix: str = ""
     workaround: str = ""
     family: Annotated[str, AfterValidator(_family)] = "collective"
-    witness: Any  # a case of that family, with `calls` and a `world_size`
+    witness: Any = None  # a case of that family, with `calls` and a `world_size`; for training, `ops` names files
 
     @field_validator("witness")
     @classmethod
@@ -121,7 +122,7 @@ class Entry(BaseModel):
 
     @field_serializer("witness")
     def _as_table(self, witness: object) -> Any:
-        return TypeAdapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
+        return witness and TypeAdapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "Entry":
@@ -140,7 +141,12 @@ class Entry(BaseModel):
             raise ValueError(f"{min(both)} is in both `seen_on` and `absent_on`; take it out of one")
         if self.unconfirmed and self.seen_on:
             raise ValueError("a fault that was seen is confirmed; take out `unconfirmed` or `seen_on`")
-        if not self.witness.calls:
+        if self.family == Trainings.name:
+            if self.witness or not (self.patch and self.where):
+                raise ValueError("an entry for training needs a `fix` or `config`, and `where`; it takes no `witness`")
+        elif not self.witness:
+            raise ValueError("`witness` is missing; copy one from a report")
+        elif not self.witness.calls:
             raise ValueError("the witness needs at least one call")
         return self
 

@@ -15,6 +15,7 @@ from harness._judge.errors import first_error
 from harness._judge.verdict import Judgement, judge
 from harness._modes import EAGER
 from harness._settings import Plan
+from harness._training.account import departures
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
 
@@ -33,7 +34,8 @@ class Remedies:
         self._refereed = family.is_refereed(failure.subject, failure.judgement)
 
     def find(self, entries: Sequence[Entry], by_mode: dict[str, Judgement]) -> Remedy | None:
-        suspects = [entry for entry in entries if entry.patch and self._may_be(entry)]
+        eager_is_right = self._refereed and EAGER in by_mode and by_mode[EAGER].is_right
+        suspects = [entry for entry in entries if entry.patch and self._may_be(entry, eager_is_right)]
         for patch in self._patches(suspects):
             # Once more without it, and with it: a race may have let it pass by chance.
             if self._fails_again() and (cured := self.mended(patch)):
@@ -70,18 +72,20 @@ class Remedies:
         failure = self._failure
         return failure.judgement.resembles(self._family.examine(failure.subject, failure.mode, self._trial))
 
-    def _may_be(self, entry: Entry) -> bool:
+    def _may_be(self, entry: Entry, eager_is_right: bool) -> bool:
         """A fix changes only what is broken. An option changes much, so its fault must also look like this one."""
         mode, judgement = self._failure.mode, self._failure.judgement
         if entry.fix:
-            return entry.covers_mode(mode) or entry.covers_mode(EAGER)
+            return entry.covers_mode(mode) or (entry.covers_mode(EAGER) and not eager_is_right)
         fired = judgement.verdict != "wrong" or judgement.outcome.fired.keys() >= set(entry.where)
         worded = judgement.verdict != "error" or bool(re.search(entry.error, judgement.detail))
         return entry.covers_mode(mode) and judgement.verdict in entry.verdicts and fired and worded
 
     def _patches(self, suspects: Sequence[Entry]) -> Iterator[Patch]:
         """Those that mend it. The fixes do not clash, so one run can rule out all of them."""
-        patches = list(dict.fromkeys(entry.patch for entry in suspects))
+        likely = [entry.patch for entry in suspects if entry.family == self._failure.subject.family]
+        yield from filter(self.mended, likely)
+        patches = list(dict.fromkeys(entry.patch for entry in suspects if entry.patch not in likely))
         fixes = [patch for patch in patches if not patch.config]
         if fixes and self.mended(reduce(or_, fixes)):
             yield _halved(fixes, lambda half: bool(self.mended(reduce(or_, half))))
@@ -127,6 +131,17 @@ class Remedies:
             entry.covers_mode(mode),
             any(_names(entry, kind) for kind, line in called if line in lines or not lines),
         )
+
+
+def excusing(entries: Sequence[Entry], remedies: Remedies, failure: Failure) -> Entry | None:
+    """An entry for this file whose cure mends it, and which names exactly the parameters that are off."""
+    subject, measures = failure.subject, failure.judgement.measures
+    off = {each["name"] for each in departures(measures)} if measures else set()
+    for entry in (entry for entry in entries if entry.family == subject.family and subject.op in entry.ops):
+        alike = entry.covers_mode(failure.mode) and failure.judgement.verdict in entry.verdicts
+        if alike and off == set(entry.where) and remedies.mended(entry.patch):
+            return entry
+    return None
 
 
 def _names(entry: Entry, kind: str) -> bool:

@@ -5,7 +5,7 @@ import base64
 import ctypes
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -76,6 +76,7 @@ def repro_script(
     patches: Mapping[str, str],
     config: str = "",
     ordered: bool = False,
+    folders: Sequence[str] = (),
 ) -> str:
     """`arguments` are torch.compile's. `patches` are files to run first, by name: the preload and the fixes.
 
@@ -100,13 +101,13 @@ def repro_script(
         chooses=bool(source.path) and defines(source.text, "modules_to_compile"),
         accident=ACCIDENT if expected.from_oracle else "",
     )
-    text = source.text
+    text = with_neighbours(source, folders)
     if source.path:
         # Keep a user's names and ours apart, and the user's imports first.
         helpers = _helpers(main + "".join(f"{name}(" for name in user_values.__all__))
         names = "|".join(_functions())
         helpers, main = (re.sub(rf"(?<![\w.])({names})\(", r"_\1(", part) for part in (helpers, main))
-        parts = [with_neighbours(source), _imports(helpers + main), helpers, main]
+        parts = [text, _imports(helpers + main), helpers, main]
     else:
         helpers = _helpers(text + main)
         parts = [_imports(helpers + text + main), helpers, text, main]
@@ -119,15 +120,19 @@ def header(title: str) -> str:
     return f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
 
 
-def with_neighbours(source: Source) -> str:
-    """A user's text, able to import from its own folder and the current one if it does."""
+def with_neighbours(source: Source, folders: Sequence[str]) -> str:
+    """Its text, able to import from its own folder and from these if it does."""
     tree, lines = ast.parse(source.text), source.text.splitlines(True)
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     names = {(getattr(node, "module", None) or each.name).partition(".")[0] for node in imports for each in node.names}
-    near = dict.fromkeys([Path(source.path).parent, Path.cwd()])
-    folders = [str(f) for f in near if any((f / name).is_dir() or (f / f"{name}.py").exists() for name in names)]
+
+    def used(candidates: Sequence[str]) -> list[str]:
+        return [f for f in candidates if any(Path(f, each).exists() for name in names for each in (name, f"{name}.py"))]
+
+    first, last = used([str(Path(source.path).parent)] * bool(source.path)), used(folders)
+    line = f"import sys; sys.path[:] = {first!r} + sys.path + {last!r}\n" * bool(first or last)
     at = max((node.end_lineno or 0 for node in imports if getattr(node, "module", "") == "__future__"), default=0)
-    return "".join([*lines[:at], f"import sys; sys.path[:0] = {folders!r}\n" * bool(folders), *lines[at:]])
+    return "".join([*lines[:at], line, *lines[at:]])
 
 
 def _imports(source: str) -> str:

@@ -1,7 +1,7 @@
 """The repro of a training file: the file, the code that measures it, and a main."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness._backends.base import Backend
@@ -22,6 +22,7 @@ def training_repro(
     tries: int,
     patches: Mapping[str, str],
     config: str,
+    folders: Sequence[str],
 ) -> str:
     texts = ((_PACKAGE / f"{name}.py").read_text() for name in (*_MODULES, "measuring"))
     main = TEMPLATES.get_template("training_repro.py.jinja").render(
@@ -33,4 +34,4 @@ def training_repro(
         config=config,
         measuring=re.sub(r"(?m)^from harness\..*\n", "", "\n".join(texts)),
     )
-    return header(title) + with_neighbours(source) + main
+    return header(title) + with_neighbours(source, folders) + main

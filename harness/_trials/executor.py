@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any, Literal, cast
 
 from harness._backends.base import Backend
-from harness._errors import ConformError
+from harness._errors import ConformError, TaskError
 from harness._families.subject import Subject
 from harness._judge.errors import first_error, full_text, headline
 from harness._judge.verdict import Judgement, judge, judge_error
 from harness._modes import EAGER, compile_arguments, runs_needed, uses_inductor
 from harness._patterns import all_hold
+from harness._program.emit import is_imported
 from harness._program.forms import Expectation, Source
 from harness._program.nodes import Refusal
 from harness._run.pool import Pool
@@ -68,17 +69,21 @@ class Executor:
     def has_function(self, name: str, world_size: int) -> bool:
         return not self._lacks(Source(_NOTHING, world_size, requires=(name,)), {})
 
+    def check_import(self, name: str, world_size: int) -> None:
+        if is_imported(name) and (problem := self._lacks(Source(_NOTHING, world_size, requires=(name,)), {}, "setup")):
+            raise TaskError(f"the workers cannot import {name} ({problem}); install it, or put it beside the case file")
+
     def has_pass(self, name: str, variant: str, world_size: int) -> bool:
         return name in self.options.existing and not self._lacks(
             Source(_NOTHING, world_size), self.options.passes[name].settings(variant)
         )
 
-    def _lacks(self, source: Source, config: dict[str, Any]) -> str:
+    def _lacks(self, source: Source, config: dict[str, Any], status: str = "missing") -> str:
         request = self._request(source, EAGER)
         request["patch"]["config"] = config
         with contextlib.suppress(Lost):
             replies = self.pool.run(request, source.world_size, self._timeout).replies.values()
-            return next((reply["error"]["message"] for reply in replies if reply["status"] == "missing"), "")
+            return next((reply["error"]["message"] for reply in replies if reply["status"] == status), "")
         return ""  # its cases will tell
 
     def run_once(self, source: Source, patience: float) -> Outcome:

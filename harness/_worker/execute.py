@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import linecache
 import os
+import pkgutil
 import resource
 import sys
 import threading
@@ -20,6 +21,7 @@ import torch.distributed as dist
 
 from harness._backends.base import Backend
 from harness._program import prelude, shards
+from harness._program.emit import is_imported
 from harness._training.rank import compile_chosen
 from harness._worker import flight, heap, training, user_values, wire
 from harness._worker.dtensor_caches import clear_dtensor_caches
@@ -180,7 +182,7 @@ class Runner:
             # A user's file sees only its own names.
             scope |= {f"_{name}": getattr(user_values, name) for name in user_values.__all__}
             scope["__file__"] = path
-            sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path, str(Path.cwd())])
+            sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
         _execute(request, scope)
         if request["training"]:
             return training.adapted(scope, request["training"], request["compile"]), None
@@ -226,6 +228,9 @@ def _execute(request: wire.Request, scope: dict[str, Any]) -> None:
 
 
 def _exists(dotted: str) -> bool:
+    if is_imported(dotted):
+        pkgutil.resolve_name(dotted)  # a library that is not there is a mistake, and no limit of this torch
+        return True
     root, *attributes = dotted.split(".")
     if not attributes:
         return importlib.util.find_spec(root) is not None

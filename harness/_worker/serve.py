@@ -40,6 +40,7 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
     count_cuda_graph_replays()
     # The graph caches are off. Should a program turn them on, it still finds nothing from an earlier worker.
     torch.compiler.config.cache_key_tag += secrets.token_hex(8)
+    sys.path += setup["folders"]
     if setup["preload"]:
         run_preload(*setup["preload"])
     patching = Patching()  # one for the process, whose ranks may be threads

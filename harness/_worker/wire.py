@@ -21,6 +21,7 @@ class Setup(TypedDict):
     modes: list[str]
     fix: bool
     preload: tuple[str, str] | None  # source and path
+    folders: list[str]  # of the user's, to import from
     cache: str  # names this torch build's compile cache
     environment: dict[str, str]  # defaults, which the node's own variables override
 

@@ -19,6 +19,7 @@ _MODULES = (
     "_lowerings",
     "_autograd",
     "_dtensor",
+    "_pending",
     "_registry",
 )
 _TARGET = "distributed/_functional_collectives.py"

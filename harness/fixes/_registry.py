@@ -22,6 +22,7 @@ from harness.fixes._members import GLOO_UNLIKE_GATHERS
 from harness.fixes._memory import BROADCAST_LAYOUTS, GLOO_BOOL_SUM, GLOO_COMPLEX, GLOO_STRIDES, SCALAR_GATHER
 from harness.fixes._outputs import CHECKED_OUTPUTS
 from harness.fixes._patching import Patcher, UnexpectedTorch
+from harness.fixes._pending import PENDING_INPUT_GRADIENTS
 from harness.fixes._stacked import GLOO_STACKED, STACKED_GATHER, STACKED_REDUCE_SCATTER
 
 _FIXES = {
@@ -33,6 +34,7 @@ _FIXES = {
         *(BROADCAST_LAYOUTS, INDUCTOR_BOOLS, NN_OUTPUTS, NN_GRADIENTS, NN_BROADCAST_ROOT),
         *(GLOO_STACKED, GLOO_STRIDES, GLOO_BOOL_SUM, GLOO_UNLIKE_GATHERS, XLA_REDUCE_OPS),
         *DTENSOR_FIXES,
+        PENDING_INPUT_GRADIENTS,
     )
 }
 _active: dict[str, Patcher] = {}  # in the order applied

@@ -86,7 +86,8 @@ def _grow(shape: Shape, by: int) -> Shape:
 def _graph(setting: Setting, ops: Sequence[Operation], shapes: Sequence[Shape], own: Sequence[Choices]) -> Graph:
     builder = Builder(setting)
     for at, (op, shape, choices) in enumerate(zip(ops, shapes, own, strict=True)):
-        outside = at == 0 and op.traced and setting.grad != "inputs" and choices.flag(options.BEFORE_GRAPH)
+        may_start_early = at == 0 and op.traced and op.takes_async_op and setting.grad != "inputs"
+        outside = may_start_early and choices.flag(options.BEFORE_GRAPH)
         builder.outside = outside
         recorder = Recorder(writer := Writer(builder, op, shape, choices))
         op.describe(Site(recorder.as_writer(), writer.exchange, shape))

@@ -1,6 +1,7 @@
 """Loads case files by path. The shipped ones get no special treatment."""
 
 import runpy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,7 @@ def load_catalog(folder: Path) -> dict[str, Operation]:
     if not folder.is_dir():
         raise ConformError(f"--cases {folder} is not a folder; give one that holds case files")
     catalog: dict[str, Operation] = {}
+    sys.path += [str(folder)] * (str(folder) not in sys.path)  # for a case file's neighbours
     for path in sorted(folder.glob("[!_.]*.py")):
         try:
             found = [value for value in runpy.run_path(str(path)).values() if isinstance(value, Operation)]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness._program.emit import is_imported
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -21,5 +23,10 @@ class Operation:
 
     @property
     def module(self) -> str:
-        """`dist`, `funcol` or `nn`: it decides how groups and reduce ops are spelled."""
+        """`dist`, `funcol`, `nn` or a library: it decides how groups and reduce ops are spelled."""
         return self.function.partition(".")[0]
+
+    @property
+    def takes_async_op(self) -> bool:
+        """Or else gives a pending result, as PyTorch's do. A library's function is taken to wait."""
+        return not is_imported(self.function)

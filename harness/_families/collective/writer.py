@@ -122,7 +122,7 @@ class Writer:
         call, started = (f"{self._function}({', '.join([*arguments, *more])})" for more in ([], ["async_op=True"]))
         if self._builder.outside:
             self.node, call = replace(self.node, in_flight=True), started
-        elif self._choices.flag(options.ASYNC):
+        elif self._op.takes_async_op and self._choices.flag(options.ASYNC):
             self.node, call = replace(self.node, traced=False), f"{started}.wait()"
         elif self._choices.flag(options.CHECK_RETURN):
             name = self._builder.name("returned")
