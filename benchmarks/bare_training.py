@@ -20,6 +20,7 @@ def main() -> None:
         optimizer.zero_grad()
         file["loss"](model, *(file["split"](batch, rank, size) if "split" in file else batch)).backward()
         optimizer.step()
+    print("trained", flush=True)
     dist.destroy_process_group()
 
 

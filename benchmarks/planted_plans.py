@@ -98,8 +98,13 @@ MISTAKES = {
         "head.weight",
         "different between replicas",
     ),
-    "fsdp_divides_by_one": _then(
-        "fsdp", _FSDP, "model.layers[0].set_gradient_divide_factor(1.0)", "layers.0.*", "2 times too large"
+    "fsdp_averaged_again": _then(
+        "fsdp",
+        _FSDP,
+        "def average(p):\n    p.grad /= world_size\n"
+        "model.layers[0].mlp.gate.weight.register_post_accumulate_grad_hook(average)",
+        "layers.0.mlp.gate.weight",
+        "2 times too small",
     ),
     "fsdp_block_never_syncs": _then(
         "fsdp", _FSDP, "model.layers[1].set_requires_gradient_sync(False)", "layers.1.*", "missing"
@@ -157,12 +162,12 @@ MISTAKES = {
         "tensor_by_hand", "model", "dist.broadcast(model.layers[0].mlp.up.weight.data, 0)", "layers.0.mlp.up.weight"
     ),
     "mesh_axes_confused_2d": Mistake("fsdp_sequence_2d", "rank // 2, world", "rank % 2, world", "embed"),
-    "fsdp_divides_by_the_world_2d": _then(
+    "unlike_shards_averaged_2d": _then(
         "fsdp_sequence_2d",
         "sharded",
-        "model.layers[1].set_gradient_divide_factor(world_size)",
-        "layers.1.*",
-        "too small",
+        "def average(p):\n    torch.distributed.all_reduce(p.grad.to_local().div_(world_size))\n"
+        "model.layers[1].attn.value.weight.register_post_accumulate_grad_hook(average)",
+        "layers.1.attn.value.weight",
     ),
 }
 

@@ -19,7 +19,7 @@ from harness._families.training import Training, Trainings
 from harness._settings import STEPS, shipped_cases, shipped_plans
 from harness._store import writer
 from harness._store.reader import StoredRun
-from harness._store.records import Result, Run
+from harness._store.records import Finding, Result, Run
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -37,7 +37,7 @@ def world_size(name: str) -> int:
 def mistakes(folder: Path, arguments: argparse.Namespace) -> Iterator[str]:
     files = write(folder / "plans", list(MISTAKES))
     for dtype in arguments.dtypes:
-        found = {}
+        found: dict[str, Finding] = {}
         for size in (2, 4):
             own = [file for file in files if world_size(file.stem) == size]
             flags = ["--modes=eager", f"--dtype={dtype}", f"--world-sizes={size}", "--strict", "--budget=10m"]
@@ -86,7 +86,7 @@ def alarms(folder: Path, arguments: argparse.Namespace) -> Iterator[str]:
 def speed(folder: Path, arguments: argparse.Namespace) -> Iterator[str]:
     """Whole commands, in turn, by the median of five."""
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    wrong = write(folder / "plans", ["one_gradient_not_reduced", "forward_not_reduced", "fsdp_divides_by_one"])
+    wrong = write(folder / "plans", ["one_gradient_not_reduced", "forward_not_reduced", "fsdp_averaged_again"])
     for file in (folder / "plans" / "plan_fsdp.py", *wrong):
         bare, checked = [], []
         for at in range(5):
@@ -98,7 +98,8 @@ def speed(folder: Path, arguments: argparse.Namespace) -> Iterator[str]:
             ]
             started = time.monotonic()
             script = Path(__file__).with_name("bare_training.py")
-            subprocess.run([*launch, str(script), str(file)], env=variables, capture_output=True, check=True)
+            done = subprocess.run([*launch, str(script), str(file)], env=variables, capture_output=True, text=True)
+            assert done.stdout.count("trained") == 2, done.stderr  # its exit code is no guide: Gloo may abort at exit
             bare.append(time.monotonic() - started)
             started = time.monotonic()
             conform("check", file, "--modes=eager", out=folder / f"run-{file.stem}-{at}")

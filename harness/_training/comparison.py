@@ -1,6 +1,6 @@
 """One quantity of one step beside its value in float64: the error, the allowance, and the shape of a mistake."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -27,34 +27,43 @@ class Comparison:
     copies: list[torch.Tensor]
     exact: torch.Tensor
     before: torch.Tensor | None = None  # a weight's, before its update
-    rounding: torch.Tensor = field(default_factory=lambda: torch.zeros(2, dtype=torch.float64))
+    repeatable: bool = True  # the device gives the same bits for the same work, so replicas have no cause to differ
 
     def __post_init__(self) -> None:
         self.error = torch.stack([sizes(copy - self.exact) for copy in self.copies]).amax(0)
+        self.spread = torch.stack([sizes(copy - self.copies[0]) for copy in self.copies]).amax(0)
+        self.rounding = self.one_rounding = torch.zeros(2, dtype=torch.float64)
 
     def allow(self, value: torch.Tensor, epsilon: float) -> None:
         """Take in what one process gave. It may have hit the exact value by luck, so one rounding is the least."""
         if bool((error := sizes(value - self.exact)).isfinite().all()):
             operands = self.exact.abs() if self.before is None else self.exact.abs().maximum(self.before.abs())
-            self.rounding = torch.stack([self.rounding, error, epsilon / 2 * sizes(operands)]).amax(0)
+            self.one_rounding = self.one_rounding.maximum(epsilon / 2 * sizes(operands))
+            self.rounding = torch.stack([self.rounding, error, self.one_rounding]).amax(0)
 
     @property
     def departs(self) -> bool:
-        return bool((self.error > MULTIPLE * self.rounding).any())
+        return bool((self.error > MULTIPLE * self.rounding).any()) or self.replicas_differ
 
     @property
     def replicas_differ(self) -> bool:
-        return not all(self._near(copy, self.copies[0]) for copy in self.copies[1:])
+        return len(self.copies) > 1 and bool((self.spread > self._allowed_spread).any())
+
+    @property
+    def _allowed_spread(self) -> torch.Tensor:
+        return MULTIPLE * (self.one_rounding if self.repeatable else 2 * self.rounding)
 
     def measured(self, world_size: int) -> Measured:
-        allowance, scale = MULTIPLE * self.rounding, sizes(self.exact)
-        at = int((self.error / allowance).nan_to_num(0, torch.inf).argmax())
+        error, allowance, scale = self.error, MULTIPLE * self.rounding, sizes(self.exact)
+        if self.replicas_differ and not (error > allowance).any():
+            error, allowance = self.spread, self._allowed_spread
+        at = int((error / allowance).nan_to_num(0, torch.inf).argmax())
         unit = float(scale[at]) or 1.0
         return Measured(
             step=self.step,
             kind=self.kind,
             name=self.name,
-            error=float(self.error[at]) / unit,
+            error=float(error[at]) / unit,
             allowance=float(allowance[at]) / unit,
             shape=self._shape(world_size) if self.departs else "",
         )
@@ -80,5 +89,5 @@ class Comparison:
                 if abs(ratio / factor - 1) < 0.1 and self._near(seen[0] / max(factor, 1), wanted * min(factor, 1)):
                     return f"{subject}exactly {count} times too {way}" + " (the world size)" * (count == world_size)
         if wanted.numel() > 1 and self.step and ratio and self._near(seen[0] / ratio, wanted):
-            return f"{subject}{ratio:.3g} times the right one"
+            return f"{subject}{ratio:.{3 if abs(ratio - 1) > 0.05 else 7}g} times the right one"
         return ""

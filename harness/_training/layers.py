@@ -12,12 +12,14 @@ from math import inf, sqrt
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from harness._training.comparison import MULTIPLE, divisors
 from harness._training.measures import Measured
 from harness._training.parts import Pieces, joined, wide
 from harness._training.watch import Key
 
+_UNLIKE = 0.7  # the relative error of an unrelated tensor is 1 or more
 _BLOCK_MULTIPLE = 2 * MULTIPLE  # a block may round worse than the whole does on average
 
 
@@ -32,18 +34,23 @@ class _Fit:
     def right(self) -> bool:
         return self.error <= self.allowance
 
+    @property
+    def may_drown(self) -> bool:
+        """Inside a module whose output is right, a departure is taken for a layout of the module's own. But 16 bits
+        can round away there what shows here, in a tensor that is still like the right one."""
+        return not self.partial and self.error < _UNLIKE and self.allowance > torch.finfo(torch.float16).eps
+
 
 def first_departure(
-    step: int, ranks: Sequence[Mapping[str, Any]], exact: Mapping[str, Any], rounded: Mapping[str, Any]
+    step: int, batch: Any, ranks: Sequence[Mapping[str, Any]], exact: Mapping[str, Any], rounded: Mapping[str, Any]
 ) -> tuple[Measured | None, list[Measured]]:
     """The module at fault if one is seen, and the error of every output that could be compared."""
     outputs = list(_fits("outputs", ranks, exact, rounded, 1.0))
     right = [fit.key[0] for fit in outputs if fit.right]
-    # What lies inside a module with a right output is laid out in some way of its own.
-    telling = [fit for fit in outputs if fit.right or not any(_inside(fit.key[0], outer) for outer in right)]
+    telling = [fit for fit in outputs if fit.right or fit.may_drown or not any(_inside(fit.key[0], r) for r in right)]
     drawn = [_measured(step, "output", fit) for fit in telling if not fit.partial]
-    if not any(fit.right or fit.partial for fit in outputs) and not _same_shapes(ranks[0], exact):
-        return None, []  # the batch may be split in a way that is not tried here
+    if not any(fit.right or fit.partial for fit in outputs) and not all(_is_block(batch, r["share"]) for r in ranks):
+        return None, []
     if found := _first(step, "output", telling):
         return found, drawn
     # A rank's loss is a mean over its own share, which scales every gradient alike.
@@ -59,10 +66,11 @@ def _inside(name: str, outer: str) -> bool:
     return name != outer and (not outer or name.startswith(f"{outer}."))
 
 
-def _same_shapes(rank: Mapping[str, Any], exact: Mapping[str, Any]) -> bool:
-    """Whether the first output has as many rows as in one process, or is a plain block of them."""
-    key = next(iter(rank["outputs"]), None)
-    return key in exact["outputs"] and rank["outputs"][key]["values"].shape == exact["outputs"][key]["values"].shape
+def _is_block(batch: Any, share: Any) -> bool:
+    """If a rank's share of the batch is no block of it, neither are its outputs."""
+    pairs = zip(tree_leaves(batch), tree_leaves(share), strict=False)
+    tensors = [pair for pair in pairs if all(isinstance(each, torch.Tensor) for each in pair)]
+    return all(any(torch.equal(whole[block], own) for block in _blocks(whole, own)) for whole, own in tensors)
 
 
 def _first(step: int, kind: str, fits: Sequence[_Fit]) -> Measured | None:

@@ -80,8 +80,8 @@ class _Reference:
     def modules(self) -> tuple[Measured | None, list[Measured]]:
         if not (step := self._watched):
             return None, []
-        ranks = self._trajectory.steps[step - 1].modules
-        return first_departure(step, ranks, self._exact[step - 1].modules, self._rounded[step - 1].modules)
+        seen, exact, rounded = self._trajectory.steps[step - 1], self._exact[step - 1], self._rounded[step - 1]
+        return first_departure(step, seen.batch, seen.modules, exact.modules, rounded.modules)
 
     def _run(self, dtype: Any, late: bool, probe: int = 0) -> list[Computed]:
         watched = 0 if probe else self._watched
@@ -94,10 +94,10 @@ class _Reference:
             "gradient": step.late if late else step.gradients,
             "weight": step.after,
         }
-        made = []
+        made, on_cpu = [], self._file.device.type == "cpu"
         for kind, name in keys:
             before = step.before[name][0] if kind == "weight" else None
-            made.append(Comparison(number, kind, name, seen[kind][name], exact.values[kind, name], before))
+            made.append(Comparison(number, kind, name, seen[kind][name], exact.values[kind, name], before, on_cpu))
         return made
 
     def _allow(self, compared: list[Comparison], plain: list[Computed], late: bool) -> None:

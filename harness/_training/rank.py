@@ -57,7 +57,7 @@ class RankTraining:
             record: dict[str, Any] = {"batch": batch, "loss": part(loss), "start": None if step else self._start}
             watch.forward = False
             loss.backward()
-            record |= {"gradients": self._gradients(), "modules": watch.close()}
+            record |= {"gradients": self._gradients(), "modules": watch.close() | {"share": share}}
             self._optimizer.step()
         record |= {"weights": self._weights(), "late": self._changed(record["gradients"])}
         torch.save(record, saved := io.BytesIO())

@@ -13,13 +13,14 @@ from harness._modes import EAGER
 from harness._settings import Plan
 from harness._store.errors import by_layer
 from harness._store.records import Finding, Rung, Switch
-from harness._training.account import ranked, sentence
+from harness._training.account import departures, ranked, sentence
 from harness._triage import identity
 from harness._triage.dossier import Dossiers
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
 from harness._triage.remedies import Remedies, Remedy
 
+_LIKE_16_BITS = (1e-4, 2e-2)  # relative errors
 _RETRIES = 7  # of a failure that did not come back at once
 
 
@@ -100,7 +101,7 @@ class Inquiry:
             entry = remedy.entry
             finding.cause, finding.fix, finding.workaround = entry.cause, entry.fix, entry.workaround
             finding.link, finding.doc, finding.related = entry.link, entry.doc, entry.related
-        finding.whose = " ".join([finding.whose, *self._remarks])
+        finding.whose = " ".join([finding.whose, *self._remarks, *_precision_hint(self._seen)])
         return finding
 
     def _places(self) -> tuple[list[str], list[str]]:
@@ -142,3 +143,14 @@ class Inquiry:
             yield f"Remedy: set {'; '.join(as_code(entry.config.items()).splitlines())}."
         if entry.workaround:
             yield f"Workaround: {entry.workaround}"
+
+
+def _precision_hint(judgement: Judgement) -> Iterator[str]:
+    measures = judgement.measures
+    worst = (
+        max((each["error"] for each in departures(measures) if each["kind"] == "gradient"), default=0)
+        if measures
+        else 0
+    )
+    if measures and measures["precision"] == "float32" and _LIKE_16_BITS[0] < worst < _LIKE_16_BITS[1]:
+        yield "If the plan computes or reduces in 16 bits on purpose, set `mixed_precision` in the file."
