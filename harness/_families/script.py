@@ -17,6 +17,7 @@ from harness._settings import Plan
 from harness._worker.outcome import Outcome
 from harness._worker.wire import PEER_GONE
 
+_EAGERS_GENERATOR = (EAGER, "dynamo", "aot_eager")  # the modes that draw the random numbers that eager does
 _ADAPTER = """
 def each_round(rank, device):
     import torch
@@ -87,7 +88,8 @@ class Scripts(FileFamily[Script]):
 
     def examine(self, subject: Subject, mode: str, trial: Trial) -> Judgement:
         judgement = trial(subject, mode)
-        draws = answers(probed(subject, "draws", trial)) if judgement.verdict == "wrong" else []
+        same_draws = mode in _EAGERS_GENERATOR and not self.is_refereed(subject, judgement)
+        draws = answers(probed(subject, "draws", trial)) if judgement.verdict == "wrong" and not same_draws else []
         if draw := next((draw for rank in draws for draw in rank if draw), ""):
             message = (
                 f"the values differ, but it draws random numbers ({draw}); "

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from harness._config import as_code
 from harness._families.files import FileFamily, Trial, probed
 from harness._families.subject import Patch
 from harness._judge.errors import first_error
@@ -106,11 +105,13 @@ class Inquiry:
 
     def _places(self) -> tuple[list[str], list[str]]:
         """Their names, and an account of them."""
-        parted, error = parting(self._seen.outcome), first_error(self.failure.judgement.outcome)
+        judgement, parted = self.failure.judgement, parting(self._seen.outcome)
+        error = first_error(judgement.outcome) if judgement.verdict == "error" else None
         off = ranked(self._seen.measures) if self._seen.measures else ()
         raised = [error["line"]] if error and error["line"] else []
         names = [*(each["name"] for each in off if each["name"]), *raised, *parted.lines]
-        table = parted.table if not error or self.failure.judgement.verdict != "error" or len(parted.lines) > 1 else []
+        # A rank that raises leaves the others waiting, which says nothing unless they were elsewhere.
+        table = parted.table if not error or set(parted.lines) - {*raised} else []
         return names, [*map(sentence, off), *(f"it raises at {line}" for line in raised), *table]
 
     def _whose(self) -> tuple[bool, str]:
@@ -122,7 +123,7 @@ class Inquiry:
             return False, f"With no `expected` for these values, either mode may be the wrong one.{uncured}"
         eager = self.by_mode.get(EAGER)
         if self.failure.mode == EAGER or (eager and eager.is_fault):
-            return False, f"It fails in eager too, so the compiler is not needed. Check your own code first.{uncured}"
+            return False, f"It fails in eager, so look at your own code first, and then at PyTorch's.{uncured}"
         if not (eager and eager.is_right):
             return False, f"Eager was not judged; add it to --modes to see whether the compiler is at fault.{uncured}"
         if "is_compiling" in self.failure.subject.source.text:
@@ -140,8 +141,8 @@ class Inquiry:
         if entry.fix:
             yield f'Remedy: call harness.fixes.apply("{entry.fix}") on every rank.'
         if entry.config:
-            yield f"Remedy: set {'; '.join(as_code(entry.config.items()).splitlines())}."
-        if entry.workaround:
+            yield f"Remedy: set {Patch(config=entry.patch.config)}."
+        if entry.workaround and not any(name in entry.workaround for name in entry.config):
             yield f"Workaround: {entry.workaround}"
 
 

@@ -41,10 +41,11 @@ class Remedies:
             if self._fails_again() and (cured := self.mended(patch)):
                 verdicts = {} if self._refereed else self._judged_anew(cured, by_mode)
                 own = [entry for entry in suspects if entry.patch == patch]
-                called, lines = self._collectives(by_mode), self._changed_lines(patch)
+                called, lines = self._collectives(by_mode), self._changed_lines(patch, by_mode)
                 entry = max(own, key=lambda each: self._likeness(each, called, lines, verdicts))
                 by_name = [line for kind, line in called if line and _names(entry, kind)]
-                return Remedy(entry, list(dict.fromkeys(lines or by_name)), replace(cured, patch=Patch()), verdicts)
+                referenced = replace(cured, patch=Patch(), expected=cured.expected.in_full)
+                return Remedy(entry, list(dict.fromkeys(lines or by_name)), referenced, verdicts)
         return None
 
     def mended(self, patch: Patch) -> Subject | None:
@@ -104,12 +105,13 @@ class Remedies:
         issued = by_mode.get(EAGER, self._failure.judgement).outcome.issued
         return [(kind.partition(" ")[0], line) for sequence in issued.values() for _, _, kind, line in sequence]
 
-    def _changed_lines(self, patch: Patch) -> list[str]:
+    def _changed_lines(self, patch: Patch, by_mode: dict[str, Judgement]) -> list[str]:
         """Where it raised, or else the first line that leaves other tensors behind under the patch."""
-        if (error := first_error(self._failure.judgement.outcome)) and error["line"]:
+        subject, judgement, eager = self._failure.subject, self._failure.judgement, by_mode.get(EAGER)
+        raising = eager if eager and judgement.verdict == "accepted" else judgement
+        if (error := first_error(raising.outcome)) and error["line"]:
             return [error["line"]]
-        subject = self._failure.subject
-        if self._failure.judgement.verdict not in ("wrong", "accepted") or patch.config:
+        if judgement.verdict != "wrong" or patch.config or not eager or (eager.is_right and self._refereed):
             return []
         runs = [answers(probed(each, "lines", self._trial)) for each in (subject, replace(subject, patch=patch))]
         changes = []
