@@ -56,7 +56,7 @@ def checked(tmp_path_factory):
     for name, source in FILES.items():
         (folder / f"{name}.py").write_text(HEAD + source)
     files = [*folder.glob("*.py"), *(ROOT / "examples").glob("check_*.py")]
-    return conform("check", *files, "--modes", "eager,aot_eager", out=folder / "run")
+    return conform("check", *files, "--modes", "eager,aot_eager", "--strict", out=folder / "run")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 """Small training files, right and wrong. Each is `BASE` with some of its functions defined again."""
+# ruff: noqa: E501
 
 BASE = """from collections import OrderedDict
 import torch, torch.distributed as dist
@@ -29,7 +30,7 @@ TENSOR = WHOLE_BATCH + PLAN.format(
     "    return parallelize_module(model.to(device), init_device_mesh(device.type, (world_size,)), styles)"
 )
 MLP = "def model(): return nn.Sequential(nn.Linear(6, {0}), nn.ReLU(), nn.Linear({0}, 6))\n"
-MIXED = "fully_shard(model.to(device), mp_policy=MixedPrecisionPolicy(torch.bfloat16), mesh=init_device_mesh(device.type, (world_size,)))"  # noqa: E501
+MIXED = "fully_shard(model.to(device), mp_policy=MixedPrecisionPolicy(torch.bfloat16), mesh=init_device_mesh(device.type, (world_size,)))"
 IN_OPTIMIZER = PLAN.format("return model.to(device)") + (
     "def optimizer(parameters):\n"
     "    made = torch.optim.SGD(parameters, 0.1)\n"
@@ -58,9 +59,9 @@ def parallelize(model, world_size, device):
     cut(model[0], "weight", 0), cut(model[0], "bias", 0), cut(model[2], "weight", 1)
     model[2].forward = lambda x: Summed.apply(x @ model[2].weight.T{}) {}
     return model
-"""  # noqa: E501
+"""
 )
-TIED = "def model():\n    made = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))\n    made[2].weight = made[0].weight\n    return made\n"  # noqa: E501
+TIED = "def model():\n    made = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))\n    made[2].weight = made[0].weight\n    return made\n"
 
 RIGHT = {
     "ddp": "",
@@ -76,7 +77,9 @@ RIGHT = {
     "tied": TIED,
     "frozen": "def model():\n    made = layers()\n    made.up.requires_grad_(False)\n    return made\n",
     "own_dtype": "def loss(model, x, y): return (model(x).float() @ torch.ones(6, 6, device=x.device) - y).square().mean()\n"
-    "def model():\n    made = layers()\n    made.register_forward_pre_hook(lambda _, x: x[0].float())\n    return made\n",  # noqa: E501
+    "def model():\n    made = layers()\n    made.register_forward_pre_hook(lambda _, x: x[0].float())\n    return made\n",
+    "gradient_of_data_alone": "def model(): return nn.Sequential(nn.Linear(6, 1), nn.Linear(1, 1))\n"
+    "def loss(model, x, y): return (model(x) * y[:, :1]).mean()\n",
     "imports_a_neighbour": "from neighbour import model\n",
     "graph_break": "def loss(model, x, y):\n    out = model(x)\n    print(end='')\n    return (out - y).square().mean()\n"
     + PLAN.format("return by_hand(model.to(device))"),
@@ -107,6 +110,20 @@ WRONG = {
     ),
     "optimizer_forgets_one": (IN_OPTIMIZER.format(1), "up.weight", "never reduced"),
     "bias_on_every_rank": (CUT.format(" + model[2].bias", ""), "2", "the loss is off"),
+    "float_labels": (
+        "def batch(step): return torch.randn(12, 6), torch.randint(1, 6, (12,)).float()\n"
+        "def loss(model, x, y): return nn.functional.cross_entropy(model(x), y.long())\n"
+        + PLAN.format("return by_hand(model, up_weight=lambda p: [p.grad.mul_(1.01), average(p)][1])"),
+        "up.weight",
+        "1.01 times",
+    ),
+    "replicas_drift": (
+        PLAN.format(
+            "return by_hand(model, up_bias=lambda p: [average(p), p.grad.mul_(1 + 6e-7 * dist.get_rank())][0])"
+        ),
+        "up.bias",
+        "different between replicas",
+    ),
     "untied": (
         TIED + PLAN.format("model[2].weight = nn.Parameter(model[2].weight.detach().clone())\n    return DDP(model)"),
         "2.weight",

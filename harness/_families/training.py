@@ -79,8 +79,14 @@ class Trainings(FileFamily[Training]):
         return judge_steps(trained, measures)
 
     def watch(self, subject: Subject, mode: str, seen: Judgement, trial: Trial) -> Judgement:
-        step = departures(seen.measures)[0]["step"] if seen.measures else 0
-        return self.examine(subject, mode, trial, step)
+        """Hooks change the graph, so all but the modules stays as the unwatched run had it."""
+        assert seen.measures is not None
+        step = departures(seen.measures)[0]["step"]
+        watched = self.examine(self.subject(replace(subject.case, steps=max(step, 1))), mode, trial, step)
+        if watched.verdict != "wrong" or not watched.measures:
+            return watched
+        module, outputs = watched.measures["module"], watched.measures["outputs"]
+        return replace(seen, measures={**seen.measures, "module": module, "outputs": outputs})
 
     def _alone(self, case: Training, trial: Trial, **task: Any) -> bytes:
         """In a fresh process with a world of its own, which nothing that `parallelize` did can reach."""

@@ -19,6 +19,19 @@ def departures(measures: Measures) -> list[Measured]:
     return sorted((each for each in off if each["step"] == first), key=lambda each: _KINDS.index(each["kind"]))
 
 
+def drowned(measures: Measures) -> list[str]:
+    """The parameters whose gradient could be missing in every step, and still be within its allowance."""
+    least: dict[str, float] = {}
+    for each in (each for each in measures["values"] if each["kind"] == "gradient" and each["allowance"]):
+        least[each["name"]] = min(least.get(each["name"], each["allowance"]), each["allowance"])
+    return [name for name, allowance in least.items() if allowance >= 1]
+
+
+def says_nothing(measures: Measures) -> bool:
+    """No gradient is both there and clear of rounding."""
+    return not any(each["kind"] == "gradient" and 0 < each["allowance"] < 1 for each in measures["values"])
+
+
 def quantity(each: Measured) -> str:
     name = each["name"] or "the model"
     return {
@@ -40,10 +53,13 @@ def sentence(each: Measured) -> str:
 
 def headline(measures: Measures) -> str:
     if not (off := departures(measures)):
+        lost = drowned(measures)
         closest, steps = max(measures["values"], key=share), measures["values"][-1]["step"]
         return (
             f"{steps} step{'s' * (steps > 1)} in {measures['precision']}; closest to its limit is "
             f"{quantity(closest)} in step {closest['step']} ({figures(closest)})"
+        ) + (
+            f"; rounding drowns the gradients of {', '.join(lost[:3])}{' and others' * (len(lost) > 3)}" if lost else ""
         )
     when = f"step {off[0]['step']}" if off[0]["step"] else "after `parallelize`"
     count = len({each["name"] for each in off if each["kind"] != "loss"})

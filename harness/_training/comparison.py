@@ -81,7 +81,8 @@ class Comparison:
         if self.replicas_differ:
             mean = torch.stack(seen).mean(0)
             summed = any(self._near(mean * count, wanted) for count in divisors(len(seen)))
-            return "never reduced" if summed and self.kind == "gradient" else "different between replicas"
+            own = summed and self.kind == "gradient" and not self._near(seen[0], wanted)
+            return "never reduced" if own else "different between replicas"
         ratio = float((seen[0] * wanted.conj()).real.sum() / wanted.abs().square().sum())
         subject = "" if self.before is None else "updated by a step that is "
         for count in divisors(world_size)[1:] if self.step else ():

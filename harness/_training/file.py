@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _RATE = 0.01
+_STRIDE = 1_000_003  # between the seeds of the steps, so that nearby seeds share no batch
 _CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
 
 
@@ -42,7 +43,7 @@ class TrainingFile:
         return model
 
     def batch(self, step: int) -> tuple[Any, ...]:
-        _seed(self.seed + 1 + step)
+        _seed(self.seed + _STRIDE * (1 + step))
         return self.placed(self.names["batch"](step), self.dtype, "cpu")
 
     def placed(self, batch: Any, dtype: Any, device: Any) -> tuple[Any, ...]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from harness._training.file import TrainingFile
 from harness._training.parts import wide
-from harness._training.trajectory import Copies, Step
+from harness._training.trajectory import Step
 from harness._training.watch import Watch
 
 # In units of a dtype's epsilon. Sums of 16-bit values are kept in float32, whose own sums round at each term.
@@ -29,46 +30,66 @@ class Computed:
 def one_process(
     file: TrainingFile, steps: Sequence[Step], dtype: Any, *, late: bool = False, probe: int = 0, watched: int = 0
 ) -> Iterator[Computed]:
-    """A `probe` moves every value in its last bits, which shows how else the step could round. Probes come in
-    opposite pairs, so that one of the two crosses a near kink or tie. With `late`, gradients are read after an update.
+    """A `probe` moves every value in its last bits, which shows how else the step could round.
+
+    With `late`, gradients are read after an update.
     """
-    model = file.model(dtype).to(file.device)
+    model, chance = file.model(dtype).to(file.device), _Probe(probe)
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    optimizer, generator = file.optimizer(list(model.parameters())), torch.Generator().manual_seed((probe + 1) // 2)
-
-    def taken(copies: Copies, name: str, nudged: bool) -> torch.Tensor:
-        value, like = copies[name][0], parameters[name]
-        if nudged and like.is_floating_point():
-            reach = (-1) ** probe * _NUDGE[like.element_size()] * torch.finfo(like.dtype).eps
-            value = value * (1 + reach * (2 * torch.rand(value.shape, generator=generator, dtype=value.dtype) - 1))
-        return value.to(like, copy=True)
-
-    def load(weights: Copies, nudged: bool) -> None:
-        for name in weights:
-            parameters[name].data.copy_(taken(weights, name, nudged))
-
+    optimizer = file.optimizer(list(model.parameters()))
     for number, step in enumerate(steps, 1):
-        load(step.before, bool(probe))
+        for name, copies in step.before.items():
+            parameters[name].data.copy_(chance.nudged(copies[0], parameters[name]))
         optimizer.zero_grad()
         watch = Watch(dict(model.named_modules()) if number == watched else {})
-        loss = file.names["loss"](model, *file.placed(step.batch, dtype, file.device))
-        watch.forward = False
-        loss.backward()
+        batch = tree_map_only(torch.Tensor, chance.nudged_data, file.placed(step.batch, dtype, file.device))
+        loss = file.names["loss"](model, *batch)
+        watch.forward, scale = False, 1.0 if late else chance.scale()
+        loss.backward(torch.full_like(loss, scale))
         if late:
             file.optimizer(list(model.parameters())).step()
-        seen = {("loss", ""): loss.detach().reshape(())}
-        for name in step.before:
-            gradient = parameters[name].grad
-            seen["gradient", name] = torch.zeros_like(parameters[name]) if gradient is None else gradient.to_dense()
-        values = {key: wide(value.detach().to("cpu", copy=True)) for key, value in seen.items()}
-        load(step.before, False)
-        for name in (name for name in step.before if parameters[name].grad is not None):
-            given, own = taken(step.late if late else step.gradients, name, bool(probe)), parameters[name].grad
-            parameters[name].grad = given.sparse_mask(own.coalesce()) if own.is_sparse else given
+        values, epsilons = {("loss", ""): _copied(loss).reshape(())}, {("loss", ""): epsilon(loss.dtype)}
+        for name, copies in (step.late if late else step.gradients).items():
+            parameter, own = parameters[name], parameters[name].grad
+            values["gradient", name] = torch.zeros_like(copies[0]) if own is None else _copied(own.to_dense()) / scale
+            epsilons["gradient", name] = epsilons["weight", name] = epsilon(parameter.dtype)
+        for name, copies in (step.late if late else step.gradients).items():
+            parameter, own = parameters[name], parameters[name].grad
+            parameter.data.copy_(step.before[name][0])
+            if own is not None:
+                given = chance.nudged(copies[0], parameter)
+                parameter.grad = given.sparse_mask(own.coalesce()) if own.is_sparse else given
         optimizer.step()
-        updated = {("weight", name): parameters[name].detach() for name in step.before}
-        values |= {key: wide(value.to("cpu", copy=True)) for key, value in updated.items()}
-        yield Computed(values, {key: epsilon(each.dtype) for key, each in (seen | updated).items()}, watch.close())
+        values |= {("weight", name): _copied(parameters[name]) for name in step.before}
+        yield Computed(values, epsilons, watch.close())
+
+
+class _Probe:
+    """Number 0 changes nothing. The others come in opposite pairs, so that one of the two crosses a near kink."""
+
+    def __init__(self, number: int) -> None:
+        self._number, self._generator = number, torch.Generator().manual_seed((number + 1) // 2)
+
+    def nudged(self, value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if self._number and like.is_floating_point():
+            reach = (-1) ** self._number * _NUDGE.get(like.element_size(), 0) * epsilon(like.dtype)
+            drawn = torch.rand(value.shape, generator=self._generator, dtype=torch.float64)
+            value = _copied(value) * (1 + reach * (2 * drawn - 1))
+        return value.to(like, copy=True)
+
+    def nudged_data(self, value: torch.Tensor) -> torch.Tensor:
+        """A whole number may be a label or a mask."""
+        if not (self._number and value.is_floating_point()):
+            return value
+        return torch.where(value == value.round(), value, self.nudged(value, value))
+
+    def scale(self) -> float:
+        """For the backward pass, which then rounds anew even where no weight enters. Every dtype holds it exactly."""
+        return 1 - int(torch.randint(32, (), generator=self._generator)) / 128 if self._number else 1.0
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return wide(tensor.detach().to("cpu", copy=True))
 
 
 def epsilon(dtype: torch.dtype) -> float:
