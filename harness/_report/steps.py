@@ -27,11 +27,13 @@ class Cell:
 
 @dataclass(frozen=True)
 class Grid:
-    steps: list[int]
+    headings: list[str]
     rows: dict[str, list[Cell | None]]
 
 
 def grid(errors: Sequence[Error]) -> Grid:
-    cells = {(each.layer, each.step): Cell(each) for each in errors}
-    steps = sorted({step for _, step in cells})
-    return Grid(steps, {layer: [cells.get((layer, step)) for step in steps] for layer, _ in cells})
+    """Outputs come before the gradients and weights of their step."""
+    cells = {(each.layer, each.step, not each.output): Cell(each) for each in errors}
+    columns = sorted({key[1:] for key in cells})
+    headings = [(f"step {step}" if step else "at the start") + ", outputs" * (not own) for step, own in columns]
+    return Grid(headings, {layer: [cells.get((layer, *column)) for column in columns] for layer, *_ in cells})

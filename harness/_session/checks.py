@@ -1,7 +1,7 @@
 """Checks files: every one is judged and its verdicts are told, and only then are the failures looked into."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -156,13 +156,12 @@ class Checks:
                 )
 
 
-def _first_fault(runs: Any) -> Judgement:
+def _first_fault(runs: Iterable[Judgement]) -> Judgement:
     """Or else the last judgement."""
     for judgement in runs:
         if judgement.is_fault:
             break
-    last: Judgement = judgement
-    return last
+    return judgement
 
 
 def _verdict_lines(family: FileFamily[Any], subject: Subject, mode: str, judgement: Judgement) -> list[str]:

@@ -6,14 +6,21 @@ from harness._training.measures import Measured, Measures
 
 
 def by_layer(measures: Measures | None) -> list[Error]:
-    worst: dict[tuple[str, int], Measured] = {}
-    for each in (*measures["values"], *measures["outputs"]) if measures else ():
-        key = _layer(each), each["step"]
+    worst: dict[tuple[str, int, bool], Measured] = {}
+    for each in (*measures["outputs"], *measures["values"]) if measures else ():
+        key = _layer(each), each["step"], each["kind"] == "output"
         if each["step"] or share(each):
             worst[key] = max(worst.get(key, each), each, key=share)
     return [
-        Error(layer=layer, step=step, quantity=quantity(each), error=each["error"], allowance=each["allowance"])
-        for (layer, step), each in worst.items()
+        Error(
+            layer=layer,
+            step=step,
+            output=output,
+            quantity=quantity(each),
+            error=each["error"],
+            allowance=each["allowance"],
+        )
+        for (layer, step, output), each in worst.items()
     ]
 
 

@@ -23,6 +23,7 @@ class Error(BaseModel):
 
     layer: str  # a module; empty for the loss
     step: int
+    output: bool = False  # of the module, as it was watched; or else its gradients and weights
     quantity: str  # the one of that layer which comes closest to its allowance, or is furthest past it
     error: float
     allowance: float

@@ -61,19 +61,22 @@ PROBES: dict[str, Callable[[Observe, Sequence[Any]], dict[str, Any]]] = {
 
 
 def graph_breaks() -> list[str]:
-    """Since Dynamo was last reset: the user's line, and the first line of Dynamo's reason."""
+    """Since Dynamo was last reset: the user's line, where it is known, and the reason."""
     from torch._dynamo.utils import counters, graph_break_reasons
 
-    placed = {each.reason.strip().splitlines()[0]: "" for each in graph_break_reasons if each.reason.strip()}
-    found = [(innermost(each.user_stack), each.reason) for each in graph_break_reasons]
-    found += [("", text) for text in counters["graph_break"] if text.strip().partition("\n")[0] not in placed]
-    return list(dict.fromkeys(": ".join(filter(None, [line, _in_plain_words(reason)])) for line, reason in found))
+    found = [(innermost(each.user_stack), _in_plain_words(each.reason)) for each in graph_break_reasons]
+    found += [("", words) for words in map(_in_plain_words, counters["graph_break"])]
+    placed = {words for line, words in found if line}
+    return list(
+        dict.fromkeys(f"{line}: {words}" if line else words for line, words in found if line or words not in placed)
+    )
 
 
 _KEPT_OUT = "it calls code that is kept out of graphs, as the hooks of DDP and FSDP2 are"
 _PLAIN = {
     "torch.compiler.disable": _KEPT_OUT,
     "marked as skipped": _KEPT_OUT,
+    "class `Logger`": _KEPT_OUT,
     "Data-dependent": "it branches on a tensor's value",
     "generic_jump": "it branches on a tensor's value",
     "Tensor.item": "it reads a tensor's value as a Python number",
