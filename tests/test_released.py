@@ -17,6 +17,7 @@ from harness._families.collective.case import Call, Case
 from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
 from harness._families.dtensor.family import DTensors
+from harness._families.training import Trainings
 from harness._passes import load_passes
 from harness._store.reader import StoredRun
 from harness._triage.known import load_known
@@ -112,3 +113,15 @@ def test_a_dtensor_file_an_entry_for_a_step_and_a_run_load():
     assert entry.covers_calls(family.subject(entry.witness).traits)
     results = list(StoredRun.open(RELEASED / "dtensor" / "run").results())
     assert [family.subject(family.load(each.spec)).id for each in results] == [each.case for each in results] != []
+
+
+def test_a_training_file_its_run_and_an_entry_for_one_load(tmp_path):
+    folder = shutil.copytree(RELEASED / "training" / "run", tmp_path / "run")
+    family, (result,) = Trainings(RELEASED / "training"), StoredRun.open(folder).results()
+    assert family.subject(family.load(result.spec)).id == result.case
+    assert conform("report", folder).code == 0
+    assert "never reduced" in (folder / "report.html").read_text()
+    assert load_known(RELEASED / "training" / "known.toml")[0].where == ["embed.weight"]
+    (finding,) = harness.check(RELEASED / "training" / "step.py", modes=["eager"], out=tmp_path / "now")
+    assert {"id", "title", "verdict", "modes", "world_size", "message", "whose", "repro", "report"} < {*vars(finding)}
+    assert finding.where == ["0.weight"]

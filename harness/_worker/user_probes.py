@@ -76,6 +76,7 @@ _KEPT_OUT = "it calls code that is kept out of graphs, as the hooks of DDP and F
 _PLAIN = {
     "torch.compiler.disable": _KEPT_OUT,
     "marked as skipped": _KEPT_OUT,
+    "_dynamo.disable()": _KEPT_OUT,
     "class `Logger`": _KEPT_OUT,
     "Data-dependent": "it branches on a tensor's value",
     "generic_jump": "it branches on a tensor's value",
