@@ -58,6 +58,7 @@ def check(
         "device": device,
         "preload": preload and fspath(preload),
         "out": folder,
+        "python": sys.executable,
     }
     arguments = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
     arguments += [f"--config={name}={value!r}" for name, value in (config or {}).items()]

@@ -117,6 +117,19 @@ WRONG = {
         "up.weight",
         "1.01 times",
     ),
+    "accumulated_inside_the_loss": (
+        "def loss(model, x, y):\n    model(x).mean().backward()\n    return (model(x) - y).square().mean()\n"
+        + PLAN.format("return by_hand(model, up_weight=lambda p: [p.grad.mul_(1.01), average(p)][1])"),
+        "up.weight",
+        "the gradient of up.weight",
+    ),
+    "compares_with_a_label": (
+        "def batch(step): return torch.randn(12, 6), torch.randint(2, (12, 6)) * 0.3\n"
+        "def loss(model, x, y): return (model(x) - (y > 0.2999999).float() - (y == y.max()).float()).square().mean()\n"
+        + PLAN.format("return by_hand(model, up_weight=lambda p: [p.grad.mul_(1.01), average(p)][1])"),
+        "up.weight",
+        "1.01 times",
+    ),
     "replicas_drift": (
         PLAN.format(
             "return by_hand(model, up_bias=lambda p: [average(p), p.grad.mul_(1 + 6e-7 * dist.get_rank())][0])"

@@ -44,7 +44,7 @@ def one_process(
         watch = Watch(dict(model.named_modules()) if number == watched else {})
         batch = tree_map_only(torch.Tensor, chance.nudged_data, file.placed(step.batch, dtype, file.device))
         loss = file.names["loss"](model, *batch)
-        watch.forward, scale = False, 1.0 if late else chance.scale()
+        watch.forward, scale = False, chance.scale(loss)
         loss.backward(torch.full_like(loss, scale))
         if late:
             file.optimizer(list(model.parameters())).step()
@@ -78,14 +78,16 @@ class _Probe:
         return value.to(like, copy=True)
 
     def nudged_data(self, value: torch.Tensor) -> torch.Tensor:
-        """A whole number may be a label or a mask."""
+        """A whole number, or one that comes again, may be a label that the step compares with."""
         if not (self._number and value.is_floating_point()):
             return value
-        return torch.where(value == value.round(), value, self.nudged(value, value))
+        _, kinds, counts = value.unique(return_inverse=True, return_counts=True)
+        return torch.where((value == value.round()) | (counts[kinds] > 1), value, self.nudged(value, value))
 
-    def scale(self) -> float:
-        """For the backward pass, which then rounds anew even where no weight enters. Every dtype holds it exactly."""
-        return 1 - int(torch.randint(32, (), generator=self._generator)) / 128 if self._number else 1.0
+    def scale(self, loss: torch.Tensor) -> float:
+        """For the backward pass, which then rounds anew even where no weight enters. It stays as near to 1 as a nudge
+        does, since not all of a gradient need follow it."""
+        return float(self.nudged(torch.ones(()), loss))
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
