@@ -8,7 +8,7 @@ def out_of_step(sequences: Mapping[int, Sequence[Any]]) -> str:
     """Where two ranks first part, over the groups that both are in. Empty if no two do."""
     for first, second in ((a, b) for a in sorted(sequences) for b in sorted(sequences) if a < b):
         pair = first, second
-        both = [[(group, kind) for group, ranks, kind, _ in sequences[r] if {*pair} <= {*ranks}] for r in pair]
+        both = [[(group, kind) for group, ranks, kind, *_ in sequences[r] if {*pair} <= {*ranks}] for r in pair]
         if both[0] != both[1]:
             at = next(at for at in range(len(both[0]) + 1) if both[0][at : at + 1] != both[1][at : at + 1])
             groups = {each[at][0] for each in both if at < len(each)}
