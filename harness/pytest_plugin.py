@@ -1,4 +1,7 @@
-"""The `conform_check` fixture. pytest loads this module by itself wherever the package is installed."""
+"""The `conform_check` fixture, for projects that name this plugin.
+
+It has no entry point: pytest would import `harness` in every run, which breaks a project with a module of that name.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

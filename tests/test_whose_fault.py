@@ -149,10 +149,18 @@ def test_check_raises_on_bad_input_and_never_returns_an_empty_list_for_it(tmp_pa
         harness.check(tmp_path / "step.py", modes=["fast"], out=tmp_path / "run")
 
 
+def test_a_project_with_its_own_module_named_harness_can_still_run_pytest(tmp_path):
+    (tmp_path / "harness.py").write_text("THEIRS = True\n")
+    (tmp_path / "test_theirs.py").write_text("import harness\ndef test_theirs(): assert harness.THEIRS\n")
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.slow
 def test_a_projects_own_tests_use_the_function_and_the_fixture(tmp_path):
     chosen = {"right": "", "wrong": training_files.WRONG["forgotten"], "chance": training_files.UNJUDGED["dropout"]}
     training_files.write(tmp_path / "steps", chosen)
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["harness.pytest_plugin"]\n')
     (tmp_path / "test_steps.py").write_text(
         "import harness, pytest, torch\n"
         "def test_right(conform_check): conform_check('steps/right.py', modes=['eager'], dtype=torch.bfloat16)\n"
