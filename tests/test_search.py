@@ -70,7 +70,7 @@ def planted(tmp_path_factory):
         "--modes",
         "eager",
         "--timeout",
-        "1",
+        "3",  # the largest case takes about a second on a slow machine
         "--world-sizes",
         "2",
     ]
