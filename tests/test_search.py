@@ -70,7 +70,7 @@ def planted(tmp_path_factory):
         "--modes",
         "eager",
         "--timeout",
-        "3",  # the largest case takes about a second on a slow machine
+        "3",  # the largest case takes over a second on a slow machine
         "--world-sizes",
         "2",
     ]
