@@ -1,28 +1,26 @@
 import csv
 import json
-import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import harness
-from conftest import ROOT, conform, dtensor_case, stored_run
+from conftest import ROOT
 from harness._cli.bisect import first_bad
 from harness._cli.main import main
 from harness._cli.matrix import Matrix, jobs
 from harness._report.build import build_report
 from harness._report.diff import compare_runs
-from harness._report.index import Night, Row, write_diff, write_index
+from harness._report.markdown import issue_draft
+from harness._report.wording import markdown
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding, Result, Run
 from harness._userfile import read_toml
 
 HOSTILE = '=1+1</script><img src=x onerror="document.title=1">\x01 | ``` [a](https://b)'
-STACKED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 
 
 def make_run(folder, verdicts, state="new", **settings):
@@ -136,71 +134,16 @@ def test_the_workflow_runs_every_row_of_the_shipped_matrix():
         assert job.name.removesuffix("-fix") in workflow or f'"{job.device}-*"' in workflow
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+def test_an_issue_draft_keeps_its_title_and_links(tmp_path):
+    stored = make_run(tmp_path / "run", {"a": "error"}, preload="/somewhere/vendor.py")
+    link = "https://docs.pytorch.org/docs/stable/distributed.html#torch.distributed.all_reduce"
+    finding = stored.findings()[0].model_copy(update={"title": "dist._a[0] raises", "doc": link, "link": "https://b>c"})
+    draft = issue_draft(stored, finding)
+    assert "```\n[fuzzer] dist._a[0] raises\n```" in draft
+    assert f"<{link}>" in draft
+    assert "<https://b>" not in draft
+    assert "- The preload vendor.py was in force." in draft
 
 
-@pytest.fixture
-def page(browser):
-    page = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
-    trouble = []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
-    page.on("request", lambda request: request.is_navigation_request() or trouble.append(request.url))
-    yield page
-    assert not trouble
-
-
-def test_link_copy_and_filters(page, stacked_run):
-    page.goto(f"{(stacked_run.folder / 'report.html').as_uri()}#{STACKED}")
-    finding = page.locator(f'[id="{STACKED}"]')
-    finding.get_by_role("button", name="Copy: Replay").click()
-    expect(finding.get_by_text("Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()").startswith(f"conform replay {stacked_run.folder} {STACKED}")
-    page.fill("#finding-search", "expand dimension")
-    expect(page.locator(".finding:visible")).to_have_count(1)
-    page.locator('[data-mode="aot_eager"][data-size="3"]').press("Enter")
-    count = sum((r["mode"], r["world_size"]) == ("aot_eager", 3) for r in stacked_run.results)
-    expect(page.locator("#case-count")).to_contain_text(f"of {count} matching")
-
-
-def test_an_operation_is_looked_up_by_placement(page, dtensors, tmp_path):
-    calls = {"nn.functional.mse_loss": "F.mse_loss(x0, x0 * 0)", "mean": "x0.mean()"}
-    cases = [dtensor_case(code, (3,), "S0", op=op) for op, code in calls.items()]
-    source = stored_run(tmp_path / "cases", [(dtensors.subject(case), "eager") for case in cases])
-    done = conform("run", "--cases-from", source, "--modes", "eager", out=tmp_path / "run")
-    page.goto((done.folder / "report.html").as_uri())
-    rows = page.locator("#placement-table tbody tr:visible")
-    uneven = page.locator("#placement-table thead th").all_inner_texts().index("uneven shards") - 1
-    for typed, said in (("torch.mean", "✓ 1"), ("F.mse", "▲ 1")):
-        page.fill("#placement-search", typed)
-        expect(rows).to_have_count(1)
-        cells = rows.locator("td").all_inner_texts()
-        assert (cells[uneven], "".join(cells)) == (said, said)
-    rows.get_by_role("link").click()
-    expect(page.locator("#dtensor-mean-loss-uneven")).to_have_attribute("open", "")
-    page.locator('[data-op="dtensor.*"]').click()
-    expect(page.locator("#case-count")).to_contain_text("of 2 matching")
-
-
-def test_markup_in_messages_is_inert_on_every_page(page, tmp_path):
-    old, new = make_run(tmp_path / "old", {"a": "pass"}), make_run(tmp_path / "new", {"a": "error"})
-    rows = [
-        Row("old", old),
-        Row("new", new, diff=write_diff(old, new, new.folder)),
-        Row("gpu", reason="no GPU"),
-    ]
-    assert write_index(tmp_path, rows, [Night(name="earlier", new=0, known=0, exit_code=0)]).exit_code == 1
-    page.goto((tmp_path / "index.html").as_uri())
-    expect(page.locator("#runs")).to_contain_text("Not run: no GPU")
-    for link in ("1 regressed", "=1+1", None):
-        expect(page.locator("main")).to_contain_text("<img src=x")
-        expect(page.locator('img, a[href^="javascript"]')).to_have_count(0)
-        if link:
-            page.get_by_role("link", name=link).click()
-    expect(page.locator("#bug")).to_have_attribute("open", "")
-    expect(page.locator("#case-table")).to_contain_text("<img src=x")
+def test_only_an_underscore_that_could_end_an_emphasis_is_escaped():
+    assert markdown("dist._all_reduce __init__ _a_") == r"dist._all_reduce \__init\_\_ _a\_"

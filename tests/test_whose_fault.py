@@ -205,7 +205,8 @@ def test_a_case_file_names_any_importable_function(tmp_path):
     (cases / "_off.py").write_text(LIBRARY.format("sum(parts[2:], parts[0])"))
     for name in ("mylib.ops", "_off", "absent"):
         (cases / f"case{name.replace('.', '_')}.py").write_text(CASE.format(name))
-    flags = ["--cases", cases, "--modes=eager", "--world-sizes=2", "--budget=20s"]
+    # With no time at all, each operation still gets a case in which data crosses between ranks.
+    flags = ["--cases", cases, "--modes=eager", "--world-sizes=2", "--budget=0.001"]
     done = conform("run", *flags, out=tmp_path / "run", cwd=tmp_path)
     assert {each["op"] for each in done.new.values()} == {"_off.gather_sum"}, done.out + done.err
     assert "pass" in verdicts(done, "mylib.ops.gather_sum")

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,7 +41,7 @@ def _configure_worker(config: pytest.Config, plan_json: str) -> None:
 
     plan = Plan.from_json(json.loads(plan_json))
     workload = Workload(plan)
-    workload.attach(plan, Terminal())
+    workload.attach(plan, Terminal(sys.stderr))  # xdist discards a worker's standard output
     config.pluginmanager.register(workload)
 
 

@@ -19,13 +19,14 @@ class Mismatch:
     name: str
     role: Role
     text: str
+    aspect: str = ""  # of a tensor: shape, dtype or values
     position: int = 0  # of the first wrong element, in the flattened tensor
     makers: tuple[int, ...] = (0,)  # as in Expected
     maker: str = ""  # names the first of them, in a program of several calls
 
     @property
     def misshapen(self) -> bool:
-        return self.text.startswith(f"{self.name} has shape ")
+        return self.aspect == "shape"
 
     def __str__(self) -> str:
         place = [f"rank {self.rank}", f"round {self.round + 1}" if self.round else "", self.maker]
@@ -70,24 +71,23 @@ def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return not first.numel() or torch.equal(*(each.as_strided(each.shape, (1,)).view(torch.uint8) for each in flat))
 
 
-def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tuple[str, int] | None:
+def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tuple[str, str, int] | None:
     wanted = expected.value
     if seen is None:
-        return f"{name} is missing", 0
+        return f"{name} is missing", "", 0
     if not isinstance(wanted, torch.Tensor):
         if seen == repr(wanted):
             return None
         shown = seen if isinstance(seen, str) else "a tensor"
-        return (
-            f"{name}: {shown[1:-1]}" if expected.role == "metadata" else f"{name} is {shown}, expected {wanted!r}"
-        ), 0
+        text = f"{name}: {shown[1:-1]}" if expected.role == "metadata" else f"{name} is {shown}, expected {wanted!r}"
+        return text, "", 0
     if isinstance(seen, str):
-        return f"{name} is {seen}, expected a tensor", 0
+        return f"{name} is {seen}, expected a tensor", "", 0
     actual = unpack(seen)
     if actual.shape != wanted.shape:
-        return f"{name} has shape {tuple(actual.shape)}, expected {tuple(wanted.shape)}", 0
+        return f"{name} has shape {tuple(actual.shape)}, expected {tuple(wanted.shape)}", "shape", 0
     if actual.dtype != wanted.dtype:
-        return f"{name} has dtype {actual.dtype}, expected {wanted.dtype}", 0
+        return f"{name} has dtype {actual.dtype}, expected {wanted.dtype}", "dtype", 0
     if _same_bytes(actual, wanted):
         return None
     wrong = wrong_elements(actual, expected)
@@ -101,4 +101,5 @@ def _difference(name: str, seen: Packed | str | None, expected: Expected) -> tup
         index.insert(0, at)
     change = " (it must stay unchanged)" if expected.role == "input" else ""
     values = f"is {elements(actual, first, 1)[0]}, expected {elements(wanted, first, 1)[0]}"
-    return (f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ", first)
+    text = f"{name}{index or ''} {values}{change}; {int(wrong.sum())} of {wrong.numel()} elements differ"
+    return text, "values", first

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 
 from harness._modes import MODES, VERDICTS
+from harness._report.cells import classified
 from harness._report.coverage import measure
 from harness._report.exports import junit_xml, results_csv
 from harness._report.markdown import issue_draft, summary
@@ -30,8 +31,9 @@ def build_report(stored: StoredRun) -> None:
         if finding.state != "fixed" and finding.upstream:
             drafts[finding.id] = f"issues/{finding.id}.md"
             writer.write(folder / drafts[finding.id], issue_draft(stored, finding))
-    coverage = measure(frame, to_frame(stored.skipped()), findings, stored.notes())
     writer.write(folder / "results.csv", results_csv(frame))
+    frame = classified(frame, findings)
+    coverage = measure(frame, to_frame(stored.skipped()), findings, stored.notes())
     writer.write(folder / "junit.xml", junit_xml(stored.run, frame, findings))
     writer.write(folder / "summary.md", summary(stored, findings, coverage))
     writer.write(folder / "report.html", report_page(stored, frame, findings, coverage, drafts))

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from harness._store.records import Finding
+
 Kind = tuple[str, str, str]  # key, symbol and meaning
 
 CELL_KINDS: tuple[Kind, ...] = (
@@ -27,7 +29,20 @@ class Cell:
     total: int
 
 
-def cells_by(frame: pd.DataFrame, columns: Sequence[str], kinds: Sequence[Kind] = CELL_KINDS) -> dict[Any, Cell]:
+def classified(frame: pd.DataFrame, findings: Sequence[Finding]) -> pd.DataFrame:
+    """With each result's `kind`, and with the call that failed as its `op`."""
+    kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
+    known = frame["finding"].isin([finding.id for finding in findings if finding.state == "known"])
+    ops = frame["op"].mask(frame["failed_op"] != "", frame["failed_op"])
+    for finding in findings:  # a folder of an earlier release does not say which call it was
+        unsaid = frame[
+            (frame["finding"] == finding.id) & (frame["failed_op"] == "") & (frame["family"] == "collective")
+        ]
+        ops.loc[[at for at, own in unsaid["ops"].items() if finding.op in own.split()]] = finding.op
+    return frame.assign(op=ops, kind=kinds.mask(frame["finding"].notna(), "new").mask(known, "known"))
+
+
+def cells_by(frame: pd.DataFrame, columns: Sequence[str], kinds: Sequence[Kind]) -> dict[Any, Cell]:
     """Each shows the first of `kinds` that the frame's `kind` holds there."""
     counts = frame.groupby([*columns, "kind"]).size().unstack(fill_value=0)
     cells = {}

@@ -5,53 +5,42 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from harness._modes import MODES
-from harness._report.cells import CELL_KINDS, Cell, cells_by
 from harness._report.placements import Row, placement_rows
 from harness._store.records import Finding, Note, Reach
 
-ALL_DTENSORS = "dtensor.*"
 _MOST_NAMED = 45  # operations, for one reason
 
 
 @dataclass(frozen=True)
 class Coverage:
-    columns: list[tuple[str, int]]  # mode and world size
-    rows: dict[str, list[Cell | None]]
     placements: list[Row]
     unsupported: pd.DataFrame
     graph_breaks: pd.DataFrame
     unknown: pd.DataFrame
     blinded: pd.DataFrame
     blinded_share: float
+    drawn: int  # cases, with those left to a witness
     compiled: pd.DataFrame  # by operation: how many of its traits have run compiled, and which have not
     passes: pd.DataFrame
     by_minimal_case: list[Finding]  # known faults for which there is no better evidence
 
 
 def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding], notes: Sequence[Note]) -> Coverage:
-    known = [finding.id for finding in findings if finding.state == "known"]
-    is_known = frame["finding"].isin(known)
-    kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
-    kinds = kinds.mask(frame["finding"].notna(), "new").mask(is_known, "known")
-    placed = frame["placed"] != ""  # hundreds of operations, which have a table of their own
-    judged = frame.assign(kind=kinds)
-    cells = cells_by(judged.assign(op=frame["op"].mask(placed, ALL_DTENSORS)), ["op", "mode", "world_size"])
-    columns = sorted({(mode, size) for _, mode, size in cells}, key=lambda c: (MODES.index(c[0]), c[1]))
-    rows = {op: [cells.get((op, *column)) for column in columns] for op in sorted({op for op, _, _ in cells})}
-
+    """`frame` is classified."""
+    kinds, titles = frame["kind"], {finding.id: finding.title for finding in findings}
+    is_known = kinds == "known"
     drawn = len(frame) + len(skipped)
     sizes = {"stopped at it": frame[is_known].groupby("finding").size(), "not run": skipped.groupby("finding").size()}
-    blinded = pd.DataFrame(sizes).fillna(0).astype(int).sort_values("stopped at it", ascending=False)
+    blinded = pd.DataFrame(sizes).fillna(0).astype(int)
+    blinded = blinded.loc[blinded.sum(axis=1).sort_values(ascending=False, kind="stable").index].rename(index=titles)
     return Coverage(
-        columns=columns,
-        rows=rows,
-        placements=placement_rows(judged[placed]),
+        placements=placement_rows(frame[frame["placed"] != ""]),
         unsupported=_reasons(frame[kinds == "unsupported"]),
         graph_breaks=_reasons(frame[kinds == "graph-break"]),
         unknown=_reasons(frame[kinds == "unknown"]),
         blinded=blinded.rename_axis("known fault").reset_index(),
         blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
+        drawn=drawn,
         compiled=_compiled([Reach.model_validate(note.data) for note in notes if note.kind == "coverage"]),
         passes=pass_table(frame, kinds),
         by_minimal_case=[f for f in findings if f.state == "known" and f.known_by == "minimal case"],

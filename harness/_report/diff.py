@@ -32,6 +32,7 @@ class Change:
     evidence: str
     finding: Finding | None = None
     in_new: bool = True  # which run's report describes it
+    op: str = ""  # whose cases show it, if no finding does
 
 
 @dataclass
@@ -65,9 +66,16 @@ class Diff:
         regressions = (
             plural(len(self.changes["regressed"]), "regression") if self.changes["regressed"] else "No regressions"
         )
-        return f"{regressions} from {run_label(self.old.run)} to {run_label(self.new.run)}" + (
-            f" ({', '.join(counts)})." if counts else "."
-        )
+        (old, new), before, after = self.names, run_label(self.old.run), run_label(self.new.run)
+        runs = f"{old} to {new}, both {after}" if before == after else f"{old} ({before}) to {new} ({after})"
+        return f"{regressions} from {runs}" + (f"; {', '.join(counts)}." if counts else ".")
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """As much of the ends of their paths as tells them apart: a row has one name on every night."""
+        old, new = self.old.folder.parts, self.new.folder.parts
+        depth = next((at for at in range(1, max(len(old), len(new))) if old[-at:] != new[-at:]), 1)
+        return "/".join(old[-depth:]), "/".join(new[-depth:])
 
     @property
     def pairing(self) -> str:
@@ -147,12 +155,12 @@ def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame,
     ):
         for op, rows in found.groupby("op"):
             evidence = f"{plural(len(rows), 'case')}, such as {_example(rows)}: {rows['message_new'].iloc[0]}"
-            diff.changes[section].append(Change(title.format(op), evidence))
+            diff.changes[section].append(Change(title.format(op), evidence, op=str(op)))
     # A function that is gone needs no pair as evidence, and gets too few cases to be sure of one.
     working = set(before.loc[before["verdict"].isin(_RIGHT), "op"]) - set(stopped.loc[is_refusal, "op"])
     for op, rows in after[after["op"].isin(working)].groupby("op"):
         if (rows["message"] == f"{_ABSENT}{op}").any() and (rows["verdict"] == "unsupported").all():
-            diff.changes["regressed"].append(Change(f"{op} is gone", rows["message"].iloc[0]))
+            diff.changes["regressed"].append(Change(f"{op} is gone", rows["message"].iloc[0], op=str(op)))
     tried = set(zip(after["op"], after["mode"], strict=True))
     for name, modes in before[before["verdict"] == "pass"].groupby("op")["mode"].unique().items():
         if lost := [mode for mode in modes if (name, mode) not in tried]:
@@ -182,5 +190,7 @@ def diff_markdown(diff: Diff) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def diff_page(diff: Diff, old_report: str, new_report: str) -> str:
-    return TEMPLATES.get_template("diff.html").render(diff=diff, sections=SECTIONS, reports=[old_report, new_report])
+def diff_page(diff: Diff, old_report: str, new_report: str, *, in_night: bool) -> str:
+    return TEMPLATES.get_template("diff.html").render(
+        diff=diff, sections=SECTIONS, reports=[old_report, new_report], in_night=in_night
+    )

@@ -17,6 +17,8 @@ from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import FORMAT, Finding
 
+_STANDINGS = ("failing", "broken", "incomplete", "not run", "passing")
+
 
 class Since(BaseModel):
     """What an index shows of a diff."""
@@ -46,6 +48,13 @@ class Row:
                 newly_seen=len(diff.changes["newly seen"]),
                 fixed=len(diff.changes["fixed"]),
             )
+
+    @property
+    def standing(self) -> str:
+        code = self.stored.run.exit_code if self.stored else None
+        if code == 1 or (self.since and self.since.regressed):
+            return "failing"
+        return "broken" if self.broken else "not run" if not self.stored else "passing" if code == 0 else "incomplete"
 
 
 class RowRecord(BaseModel):
@@ -77,13 +86,16 @@ def link(target: Path, start: Path) -> str:
 def write_diff(old: StoredRun, new: StoredRun, folder: Path) -> Diff:
     diff = compare_runs(old, new)
     writer.write(folder / "diff.md", diff_markdown(diff))
-    writer.write(folder / "diff.html", diff_page(diff, *(link(s.folder / "report.html", folder) for s in (old, new))))
+    reports = (link(stored.folder / "report.html", folder) for stored in (old, new))
+    writer.write(folder / "diff.html", diff_page(diff, *reports, in_night=(folder.parent / "night.json").exists()))
     return diff
 
 
 def write_index(
     folder: Path, rows: Sequence[Row], history: Sequence[Night] = (), *, finished: bool = True, prunable: bool = False
 ) -> Night:
+    records = [RowRecord(name=row.name, reason=row.reason, broken=row.broken, since=row.since) for row in rows]
+    rows = sorted(rows, key=lambda row: _STANDINGS.index(row.standing))
     ran = [(row, row.stored) for row in rows if row.stored]
     found = {row.name: {finding.id: finding for finding in stored.findings()} for row, stored in ran}
     everything = [finding for findings in found.values() for finding in findings.values()]
@@ -102,7 +114,7 @@ def write_index(
         exit_code=1 if new or regressed else 2 if incomplete else 0,
         finished=finished,
         prunable=prunable,
-        rows=[RowRecord(name=row.name, reason=row.reason, broken=row.broken, since=row.since) for row in rows],
+        rows=records,
     )
     sentence = (
         ("" if finished else "This night was cut short or is still going. ")

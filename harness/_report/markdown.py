@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from harness._report.coverage import Coverage
-from harness._report.wording import BASES, fenced, markdown, plural, run_label, verdict_sentence
+from harness._report.wording import BASES, conditions, fenced, markdown, plural, run_label, verdict_sentence, web_link
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -35,21 +35,24 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
 def issue_draft(stored: StoredRun, finding: Finding) -> str:
     run, repro, environment = stored.run, stored.folder / finding.repro, stored.folder / "collect_env.txt"
     shrunk = "minimised and de-duplicated" if finding.minimal else "de-duplicated, but not minimised"
-    label, finder = "\\[fuzzer\\] ", "the `conform` fuzzer"
+    label, finder = "[fuzzer] ", "the `conform` fuzzer"
     if finding.whose:  # a person wrote the program
         label, finder, shrunk = "", "`conform check`", "not minimised"
+    triggers = [*finding.triggers, *conditions(run)]
     parts = [
-        f"# {label}{markdown(finding.title)}",
         "<!-- A draft for a person to check and file. Run the repro, and search for an existing report first. -->",
+        "### Title",
+        fenced(label + " ".join(finding.title.split())),
         "### Describe the bug",
         f"Found by {finder} on {markdown(run_label(run))}; {shrunk}.",
         *([markdown(finding.whose)] if finding.whose else []),
         f"It takes {plural(finding.world_size, 'rank')}.",
         fenced(finding.message),
+        *(["\n".join(f"- {markdown(line)}" for line in triggers)] if triggers else []),
         *([f"It shows in about {100 * finding.hit_rate:.2g}% of tries."] if finding.hit_rate < 1 else []),
-        *([f"Documented behaviour: {markdown(finding.doc)}"] if finding.doc else []),
+        *([f"Documented behaviour: {web_link(finding.doc)}"] if finding.doc else []),
         *([BASES[finding.basis]] if finding.basis in BASES else []),
-        *([f"Already reported: {markdown(finding.link)}"] if finding.link else []),
+        *([f"Already reported: {web_link(finding.link)}"] if finding.link else []),
         fenced(repro.read_text(encoding="utf-8") if repro.exists() else finding.program, "python"),
     ]
     for switch in finding.switches:

@@ -1,8 +1,5 @@
 """Self-contained HTML. Jinja escapes every value, and the script only ever sets text."""
 
-import base64
-import gzip
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,18 +8,17 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from harness._modes import VERDICTS
 from harness._report import placements
+from harness._report.case_data import MOST_LISTED, filter_choices, packed
 from harness._report.cells import CELL_KINDS
 from harness._report.coverage import Coverage
+from harness._report.gaps import largest_gaps
 from harness._report.steps import grid
-from harness._report.wording import BASES, plural, printable, run_label, verdict_sentence
+from harness._report.wording import BASES, conditions, plural, printable, run_label, verdict_sentence
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
-_MOST_CASES = 220_000  # in the page; results.csv has them all
 _OF_FILES = ("script", "training")
-_COLUMNS = ("op", "mode", "world_size", "dtype", "verdict", "finding", "shapes", "options", "message")
 
 
 def _as_table(frame: pd.DataFrame) -> Markup:
@@ -60,12 +56,15 @@ def report_page(
         new={finding.id for finding in findings if finding.state == "new"},
         files=[result for result in stored.results() if result.family in _OF_FILES] if of_files else [],
         bases=BASES,
-        verdicts=VERDICTS,
+        choices=filter_choices(frame, findings),
+        gaps=largest_gaps(frame, coverage),
+        conditions=conditions(stored.run),
+        in_night=(stored.folder.parent / "night.json").exists(),
         repros=repros,
         drafts=drafts,
         replay=lambda name: _replay_command(stored, name),
-        cases=_packed_cases(frame),
-        left_out=max(0, len(frame) - _MOST_CASES),
+        cases=packed(frame, findings),
+        left_out=max(0, len(frame) - MOST_LISTED),
     )
 
 
@@ -76,15 +75,3 @@ def _replay_command(stored: StoredRun, name: str) -> str:
     flags += [part for setting in settings.get("config") or () for part in ("--config", setting)]
     python = ["--python", stored.run.environment["python"]] if "python" in stored.run.environment else []
     return shlex.join(["conform", "replay", str(stored.folder), name, *python, *flags])
-
-
-def _packed_cases(frame: pd.DataFrame) -> str:
-    """Worst first, by column, as indices into each column's distinct values, gzipped."""
-    order = frame["verdict"].map({verdict: at for at, verdict in enumerate(VERDICTS)})
-    rows = frame.loc[order.sort_values(kind="stable").index[:_MOST_CASES]]
-    rows = rows.assign(message=rows["message"].astype(str).str.slice(0, 200), finding=rows["finding"].fillna(""))
-    columns: dict[str, object] = {"digest": [case.rpartition("-")[2] for case in rows["case"]]}
-    for name in _COLUMNS:
-        codes, values = pd.factorize(rows[name])
-        columns[name] = {"codes": codes.tolist(), "values": [printable(str(value)) for value in values]}
-    return base64.b64encode(gzip.compress(json.dumps(columns, separators=(",", ":")).encode(), 6, mtime=0)).decode()

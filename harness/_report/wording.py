@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from harness._store.records import Finding, Run
 
@@ -11,6 +12,7 @@ BASES = {
     "unspecified": "The documentation does not promise otherwise, so upstream may not call it a fault.",
 }
 UNTRIAGED = "a failing case was not triaged; replay it by its id"
+_MARKUP = re.compile(r"[\\`*\[\]|#~$!]|(?<=:)/|_(?![^\W_])")  # an underscore before a letter ends no emphasis
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -22,12 +24,11 @@ def printable(text: str) -> str:
 def markdown(text: object) -> str:
     """One line in which nothing is markup, a link or a mention."""
     line = " ".join(printable(str(text)).split())
-    return (
-        re.sub(r"[\\`*_\[\]|#~$!]|(?<=:)/", r"\\\g<0>", line)
-        .replace("&", "&amp;")
-        .replace("<", "&lt;")
-        .replace("@", "&#64;")
-    )
+    return _MARKUP.sub(r"\\\g<0>", line).replace("&", "&amp;").replace("<", "&lt;").replace("@", "&#64;")
+
+
+def web_link(address: str) -> str:
+    return f"<{address}>" if re.fullmatch(r"https?://[!-;=?-~]+", address) else markdown(address)
 
 
 def fenced(text: str, language: str = "") -> str:
@@ -43,6 +44,16 @@ def run_label(run: Run) -> str:
     environment = run.environment
     place = environment.get("label") or f"{environment.get('backend')} on {environment.get('device')}"
     return f"torch {environment.get('torch')}, {place}" + (", with fixes" if run.settings.get("fix") else "")
+
+
+def conditions(run: Run) -> list[str]:
+    """What the user put in force, and so what any finding may depend on."""
+    settings = run.settings
+    return [
+        *([f"The preload {PurePath(settings['preload']).name} was in force."] if settings.get("preload") else []),
+        *(f"The option {setting} was in force." for setting in settings.get("config") or ()),
+        *(["The reference fixes were applied."] if settings.get("fix") else []),
+    ]
 
 
 def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:

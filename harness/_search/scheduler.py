@@ -121,16 +121,19 @@ class _Search:
         self._invalid: dict[frozenset[str], _Candidate] = {}  # that eager has rightly rejected, by what they cover
         self._seen: set[str] = set()
         self._batches = self._barren = self._compiles = 0
+        self._owes_telling_case = bool(plan.budget) and space.world_size > 1
         self._eager = self._eager_cases()
 
     def is_spent(self, mode: str) -> bool:
         return self._barren >= MOST_BARREN_BATCHES and not any(mode in each.obstacles for each in self._candidates)
 
     def screen(self) -> Iterator[Turn]:
-        """One case in eager."""
+        """One case in eager. Under a budget an item may get no other, so it goes on until one could show a fault."""
         for subject in islice(self._eager, _MOST_PASSED_OVER):
             if (yield from self._screened(self._candidate(subject), subject)):
-                return
+                self._owes_telling_case &= not subject.telling
+                if not self._owes_telling_case:
+                    return
         self._barren = MOST_BARREN_BATCHES
 
     def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:

@@ -35,7 +35,7 @@ class Engine:
         self.journal = Journal(Path(plan.folder), families, self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
-        self.triager = Triager(plan, self.executor, families, self.known, self.clock)
+        self.triager = Triager(plan, self.executor, families, self.known, self.clock, say)
         self.checks = Checks(plan, self.executor, self.journal, self.known, self.triager.dossiers)
         self._leads: list[Failure] = []
         self._noted_sizes: set[int] = set()
@@ -86,7 +86,8 @@ class Engine:
             self.foresight.learn(subject, judgement, finding)
         finally:  # an interrupt while shrinking must not lose the verdict
             self.store_incidents()
-            self.journal.record(subject, mode, judgement, seconds, finding, reused=reused)
+            failed_op = self.known.failed_op(finding, Failure(subject, mode, judgement)) if finding else ""
+            self.journal.record(subject, mode, judgement, seconds, finding, reused=reused, failed_op=failed_op)
 
     def store_incidents(self) -> None:
         """What the trials have met with on the way: new workers, lost ones, and faults that did not come back."""

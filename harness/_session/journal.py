@@ -36,6 +36,7 @@ class Journal:
         *,
         reused: str = "",
         skipped: bool = False,
+        failed_op: str = "",
     ) -> None:
         judgement = as_reported(subject.expected, mode, judgement)
         self.hit |= {finding} if finding and not skipped else set()
@@ -57,6 +58,8 @@ class Journal:
             hangs=judgement.hangs,
             family=subject.family,
             collectives=None if subject.expected.sharded else len(subject.expected.ops) or None,
+            ops=subject.operations if subject.operations != [subject.op] else [],
+            failed_op=failed_op,
             compiled=judgement.outcome.compiled_anew,
             counts=counts(subject, mode, judgement),
             passes=self._passes_on(subject, mode),

@@ -49,6 +49,8 @@ class Result(BaseModel):
     hangs: int = 0  # on attempts before the one that gave the verdict
     family: str = ""
     collectives: int | None = None  # how many calls the program has, where the harness wrote it
+    ops: list[str] = []  # that it calls, if there is more than `op`
+    failed_op: str = ""  # the one of those that its finding is about
     compiled: bool | None = None  # it caused a compile of its own
     counts: bool | None = None  # it is valid and not empty, and its values were compared in this mode
     passes: list[str] = []  # of the compiler, that were on
@@ -64,7 +66,7 @@ class Result(BaseModel):
 
 class Column(BaseModel):
     label: str
-    note: str = ""  # the shape, or why there are no values
+    note: str = ""  # the dtype and shape, or why there are no values
     values: list[str] = []
     differs: list[bool] = []
 
@@ -108,6 +110,7 @@ class Finding(BaseModel):
     spec: dict[str, Any] = {}
     world_size: int = 0
     program: str = ""
+    triggers: list[str] = []  # sentences: what its case has, and what differs
     minimal: bool = True
     hit_rate: float = 1.0
     found_after: float = 0.0  # seconds into the run

@@ -9,15 +9,15 @@ import pandas as pd
 from harness._store.reader import StoredRun
 from harness._store.records import Result
 
-_FIELDS = [
-    name for name in Result.model_fields if name not in ("spec", "passes", "fired", "placed", "breaks", "errors")
-]
+_LATER = ("failed_op", "ops")  # after the columns of earlier releases, for sheets that go by position
+_LISTS = ("passes", "fired", "placed")
+_FIELDS = [name for name in Result.model_fields if name not in ("spec", "breaks", "errors", *_LISTS, *_LATER)]
 
 
 def to_frame(results: Iterable[Result]) -> pd.DataFrame:
     """The whole case would take ten times the memory, so it is summarised as `shapes` and `options`."""
     rows = [[*(getattr(result, name) for name in _FIELDS), *_summary(result)] for result in results]
-    return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options", "passes", "fired", "placed"])
+    return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options", *_LISTS, *_LATER])
 
 
 def _summary(result: Result) -> tuple[str, ...]:
@@ -26,7 +26,9 @@ def _summary(result: Result) -> tuple[str, ...]:
     options = (f"{name}={value}" for part in (*calls, result.spec) for name, value in part.get("options", {}).items())
     passes = (f"{name}={variant}" for name, variant in result.spec.get("passes", {}).items())
     placements = (f"x{at}={','.join(each['placements'])}" for at, each in enumerate(operands))
-    return shapes, *map(" ".join, ([*options, *passes, *placements], result.passes, result.fired, result.placed))
+    lists = [*options, *passes, *placements], result.passes, result.fired, result.placed
+    ops = result.ops or dict.fromkeys(call["op"] for call in calls if "op" in call) or [result.op]
+    return shapes, *map(" ".join, lists), result.failed_op, " ".join(ops)
 
 
 def load(run: str | Path) -> pd.DataFrame:

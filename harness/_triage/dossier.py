@@ -20,8 +20,9 @@ from harness._store.records import Column, Evidence, Finding, Rung, State
 from harness._triage import identity, rules
 from harness._triage.failure import Diagnosis, Failure, tries_for
 from harness._triage.known import Entry
-from harness._triage.repro import repro_script
+from harness._triage.repro import program_first, repro_script
 from harness._triage.training_repro import training_repro
+from harness._triage.triggers import triggers
 from harness._trials.executor import Executor
 from harness._trials.lapses import Lapse
 
@@ -91,7 +92,7 @@ class Dossiers:
         self, name: str, state: State, title: str, failure: Failure, by_mode: Mapping[str, Judgement], hit_rate: float
     ) -> Finding:
         subject, judgement = failure.subject, failure.judgement
-        error = first_error(judgement.outcome)
+        family, error = self._families[subject.family], first_error(judgement.outcome)
         logs = judgement.outcome.logs or self._executor.pool.logs()
         return Finding(
             id=name,
@@ -106,13 +107,14 @@ class Dossiers:
             spec=subject.spec,
             world_size=subject.world_size,
             family=subject.family,
-            program=subject.source.text,
+            program=program_first(subject.source),
+            triggers=triggers(identity.telling_traits(family, subject), failure),
             hit_rate=hit_rate,
             found_after=round(time.time() - self._plan.started, 1),
             evidence=_evidence(subject, judgement, by_mode),
             detail=error["traceback"] if error else "\n".join(map(str, judgement.mismatches[:12])),
             logs={rank: log[-4000:] for rank, log in logs.items() if log.strip()},
-            doc=target.doc if (target := self._families[subject.family].targets.get(subject.op)) else "",
+            doc=target.doc if (target := family.targets.get(subject.op)) else "",
             script=self._script(title, failure, hit_rate),
         )
 
@@ -180,9 +182,7 @@ def _evidence(subject: Subject, judgement: Judgement, by_mode: Mapping[str, Judg
         if name not in tensors or subject.expected.must_reject:
             continue
         wanted = tensors[name].value
-        columns = [
-            Column(label="expected", note=str(tuple(wanted.shape)), values=elements(wanted, start, _SHOWN_ELEMENTS))
-        ]
+        columns = [Column(label="expected", note=_form(wanted), values=elements(wanted, start, _SHOWN_ELEMENTS))]
         for mode in sorted(by_mode, key=MODES.index):
             columns.append(_column(mode, by_mode[mode], rank, round_, name, tensors[name], start))
         evidence.append(Evidence(rank=rank, name=name, start=start, columns=columns))
@@ -198,7 +198,9 @@ def _column(
     actual = unpack(rounds[round_][name])
     values = elements(actual, start, _SHOWN_ELEMENTS)
     comparable = (actual.shape, actual.dtype) == (expected.value.shape, expected.value.dtype)
-    differs = (
-        wrong_elements(actual, expected)[start : start + len(values)].tolist() if comparable else [True] * len(values)
-    )
-    return Column(label=mode, note=str(tuple(actual.shape)), values=values, differs=differs)
+    differs = wrong_elements(actual, expected)[start : start + len(values)].tolist() if comparable else []
+    return Column(label=mode, note=_form(actual), values=values, differs=differs)
+
+
+def _form(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"

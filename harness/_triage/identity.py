@@ -14,6 +14,7 @@ from harness._settings import Plan
 from harness._triage.blame import Culprit
 from harness._triage.failure import Failure
 from harness._triage.known import Entry
+from harness._triage.triggers import phrase
 
 _LONGEST_ID = 200  # bytes
 _VAGUE = {"long", "multi_dim"}  # follow from other traits, such as a layout, more often than they matter
@@ -24,13 +25,13 @@ def layer(mode: str) -> str:
     return mode if mode == EAGER or uses_inductor(mode) else "compiled"
 
 
-def _telling_traits(family: Family[Any], subject: Subject) -> list[str]:
+def telling_traits(family: Family[Any], subject: Subject) -> list[str]:
     traits = family.essence(subject.case)
     return [trait for trait in traits if trait not in _VAGUE] or traits
 
 
 def finding_id(family: Family[Any], subject: Subject, mode: str, verdict: str, culprits: Sequence[Culprit] = ()) -> str:
-    words = [trait.removesuffix("=yes").replace("=", "_") for trait in _telling_traits(family, subject)]
+    words = [trait.removesuffix("=yes").replace("=", "_") for trait in telling_traits(family, subject)]
     if subject.source.long:  # its id would else be that of the same call in the family that it is built from
         words = [*(f"by_{each.name}" for each in culprits[:1] if f"pass_{each.name}" not in words), *words]
         return as_id("-".join([subject.op, "+".join(subject.operations), layer(mode), verdict, *words]))
@@ -54,7 +55,8 @@ def title(family: Family[Any], subject: Subject, mode: str, verdict: str, where:
     }[verdict]
     place = {EAGER: "in eager", "compiled": "when compiled"}.get(layer(mode), f"under {mode}")
     place += f" because of {where[0]}" if where else ""
-    traits = ", ".join(each for each in _telling_traits(family, subject) if [each.removeprefix("pass=")] != where[:1])
+    telling = [each for each in telling_traits(family, subject) if [each.removeprefix("pass=")] != where[:1]]
+    traits = ", ".join(dict.fromkeys(map(phrase, telling)))
     text = f"{' then '.join(subject.operations)} {symptom} {place}" + (f" with {traits}" if traits else "")
     return text + (f", even with {subject.patch}" if subject.patch else "")
 

@@ -142,7 +142,7 @@ class Minimizer:
             ingredients = self._family.ingredients(subject.case)
             if ingredients is not None and any(ingredients <= each for each in harmless):
                 return False
-            if subject.id not in tried and not self._clock.out_of_time() and len(tried) <= most:
+            if subject.id not in tried and self._clock.may_shrink() and len(tried) <= most:
                 found = self._try(subject, failure, tries)
                 harmless.extend([ingredients] if ingredients and found.judgement.verdict == "pass" else [])
                 alike = _alike(failure, found) and not is_known(found)

@@ -1,12 +1,9 @@
-"""A repro script: the text that the workers ran, the helpers it uses, the oracle's values and a main."""
+"""A repro script: the program that the workers ran, the helpers it uses, the oracle's values and a main."""
 
 import ast
-import base64
-import ctypes
 import re
-import zlib
 from collections.abc import Mapping, Sequence
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -16,11 +13,10 @@ from harness._backends.base import Backend
 from harness._families.files import defines
 from harness._judge.errors import ACCIDENT
 from harness._modes import runs_needed
-from harness._program.forms import Expectation, Expected, Source
-from harness._program.values import literal
-from harness._worker import user_values
+from harness._program.forms import Expectation, Source
+from harness._triage.repro_parts import free_names, helpers, imports, made_private
+from harness._triage.repro_values import comparison, expected_source, with_plain_tensors
 
-_PACKAGE = Path(__file__).parent.parent
 TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     undefined=jinja2.StrictUndefined,
@@ -28,40 +24,6 @@ TEMPLATES = jinja2.Environment(  # it makes Python, so it does not escape HTML
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_IMPORTS = {
-    r"\bfuncol\.|c10d_functional": "import torch.distributed._functional_collectives as funcol",
-    r"(?<![.\w])nn\.": "import torch.distributed.nn.functional as nn",
-    r"(?<![.\w])checkpoint\(": "from torch.utils.checkpoint import checkpoint",
-    r"\bdist\.functional_collectives\.": "import torch.distributed.functional_collectives",
-    r"\bDeviceMesh\b": "from torch.distributed.device_mesh import DeviceMesh",
-}
-_STANDARD = (
-    "base64",
-    "collections",
-    "contextlib",
-    "enum",
-    "faulthandler",
-    "functools",
-    "os",
-    "pickle",
-    "re",
-    "socket",
-    "sys",
-    "tempfile",
-    "threading",
-    "time",
-    "types",
-    "zlib",
-)
-_HELPER_FILES = (
-    "_program/prelude.py",
-    "_program/shards.py",
-    "_backends/replicas.py",
-    "_worker/user_values.py",
-    "_worker/flight.py",
-    "_judge/order.py",
-)
-_SPELLED_OUT = 64  # elements; longer tensors are compressed
 
 
 def repro_script(
@@ -87,9 +49,10 @@ def repro_script(
         source=source,
         expected=expected,
         backend=backend,
-        values=[", ".join(map(_expected_source, rounds)) for rounds in expected.values],
+        values=[", ".join(map(expected_source, rounds)) for rounds in expected.values],
         tolerant=any(e.rtol or e.atol for e in everything),
-        signed=any(e.signed for e in everything),
+        comparison=comparison(everything),
+        bools=any(getattr(e.value, "dtype", None) == torch.bool for e in everything),
         plain_values=any(not isinstance(e.value, torch.Tensor) for e in everything),
         compile_arguments=arguments and ", ".join(f"{key}={value!r}" for key, value in arguments.items()),
         eager_ranks=list(source.eager_ranks),
@@ -101,23 +64,32 @@ def repro_script(
         chooses=bool(source.path) and defines(source.text, "modules_to_compile"),
         accident=ACCIDENT if expected.from_oracle else "",
     )
-    text = with_neighbours(source, folders)
     if source.path:
         # Keep a user's names and ours apart, and the user's imports first.
-        helpers = _helpers(main + "".join(f"{name}(" for name in user_values.__all__))
-        names = "|".join(_functions())
-        helpers, main = (re.sub(rf"(?<![\w.])({names})\(", r"_\1(", part) for part in (helpers, main))
-        parts = [text, _imports(helpers + main), helpers, main]
+        text = with_neighbours(source, folders)
+        used = helpers(free_names(main) | {name[1:] for name in free_names(text) if name.startswith("_")})
+        parts = [text, imports(used + main), made_private(used), made_private(main)]
     else:
-        helpers = _helpers(text + main)
-        parts = [_imports(helpers + text + main), helpers, text, main]
-    script = header(title) + "\n".join(parts)
+        text = with_plain_tensors(program_first(source), source.world_size)
+        text = with_neighbours(replace(source, text=text), folders)
+        used = helpers(free_names(text + main))
+        parts = [imports(text + used + main), text, used, main]
+    script = header(title) + "\n".join(filter(None, parts))
     # PyTorch's maintainers ask for under 100 lines. A user's text may hold blank lines that matter.
     return script if source.path or script.count("\n") < 100 else re.sub(r"\n{2,}", "\n", script)
 
 
 def header(title: str) -> str:
-    return f"# {' '.join(title.split())}\n# Run it with python: it exits non-zero while the fault is there.\n"
+    return f"# {' '.join(title.split())}. Run it with python: it exits non-zero while the fault is there.\n"
+
+
+def program_first(source: Source) -> str:
+    """Its text, with the function under test ahead of what makes its inputs."""
+    start, end = source.text.find("def each_round("), source.text.find(source.function)
+    if not source.function or not 0 <= start < end:
+        return source.text
+    head, setup, rest = source.text[:start], source.text[start:end], source.text[end + len(source.function) :]
+    return f"{head}{source.function}\n{setup}{rest.lstrip()}"
 
 
 def with_neighbours(source: Source, folders: Sequence[str]) -> str:
@@ -133,56 +105,3 @@ def with_neighbours(source: Source, folders: Sequence[str]) -> str:
     line = f"import sys; sys.path[:] = {first!r} + sys.path + {last!r}\n" * bool(first or last)
     at = max((node.end_lineno or 0 for node in imports if getattr(node, "module", "") == "__future__"), default=0)
     return "".join([*lines[:at], line, *lines[at:]])
-
-
-def _imports(source: str) -> str:
-    modules = [name for name in _STANDARD if re.search(rf"\b{name}\.", source)]
-    lines = [f"import {', '.join(modules)}", "from math import inf, nan, prod"]
-    lines += ["import torch, torch.distributed as dist", *(v for k, v in _IMPORTS.items() if re.search(k, source))]
-    return "\n".join(lines) + "\n"
-
-
-@cache
-def _functions() -> dict[str, str]:
-    """The workers' helpers by name, without annotations that would need imports."""
-    sources: dict[str, str] = {}
-    for file in _HELPER_FILES:
-        for node in ast.parse((_PACKAGE / file).read_text()).body:
-            if isinstance(node, ast.FunctionDef):
-                if not any(
-                    "custom_op" in ast.unparse(each) for each in node.decorator_list
-                ):  # its annotations are its schema
-                    for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
-                        function.returns = None
-                        for argument in (*function.args.args, *filter(None, [function.args.vararg])):
-                            argument.annotation = None
-                sources[node.name] = ast.unparse(node) + "\n"
-            elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-                sources[next(reversed(sources))] += ast.unparse(node) + "\n"
-    return sources
-
-
-def _helpers(source: str) -> str:
-    """Those that `source` calls, and those that they call."""
-    found, last = "", None
-    while found != last:
-        used = [text for name, text in _functions().items() if re.search(rf"(?<![\w.]){name}\(", source + found)]
-        found, last = "\n".join(used), found
-    return found
-
-
-def _expected_source(seen: Mapping[str, Expected | None]) -> str:
-    return "{" + ", ".join(f"{name!r}: {_value_source(each)}" for name, each in seen.items() if each) + "}"
-
-
-def _value_source(expected: Expected) -> str:
-    value = expected.value
-    if not isinstance(value, torch.Tensor):
-        return repr(repr(value))
-    if value.numel() <= _SPELLED_OUT:
-        source = f"tensor({literal(value.flatten().tolist() or [0])}, {value.dtype}, 'cpu', {tuple(value.shape)})"
-    else:
-        dense = value.contiguous()
-        packed = base64.b64encode(zlib.compress(ctypes.string_at(dense.data_ptr(), dense.nbytes), 9)).decode()
-        source = f"unpack({packed!r}, {value.dtype}, {tuple(value.shape)})"
-    return f"({source}, {expected.rtol!r}, {expected.atol!r})" if expected.rtol or expected.atol else source

@@ -81,7 +81,7 @@ class StepTriage:
         name += "-unexplained" * any(entry.id == name for entry in self._known.in_force)
         entry = rules.narrowed(identity.draft_entry(family, name, failure, [EAGER], self._plan), step, failure)
         self._known.drafts += [*rules.grouping(entry, step, failure), *rules.grouping(entry, drawn, seen)]
-        minimal = found.reduced is not None and not self._clock.out_of_time()
+        minimal = found.reduced is not None and self._clock.may_shrink()
         return Diagnosis(name, failure, {EAGER: failure.judgement}, found.hit_rate, minimal, entry, step=step)
 
     def _audit(self, failure: Failure, patient: bool) -> list[Step]:

@@ -1,8 +1,7 @@
 """Decides which finding a failure belongs to."""
 
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from harness._families.dtensor.audit import Step
@@ -34,7 +33,16 @@ class Attribution:
 
 
 class Triager:
-    def __init__(self, plan: Plan, executor: Executor, families: Families, known: KnownFaults, clock: Clock) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        executor: Executor,
+        families: Families,
+        known: KnownFaults,
+        clock: Clock,
+        say: Callable[[str], None],
+    ) -> None:
+        self._say, self._announced = say, False
         self._plan, self._executor, self._families, self._known, self._clock = plan, executor, families, known, clock
         self.dossiers = Dossiers(plan, executor, families)
         self._reported: set[str] = set()
@@ -44,11 +52,21 @@ class Triager:
         self._steps = StepTriage(plan, executor, known, clock)
 
     def attribute(self, failure: Failure) -> Attribution:
-        started = time.monotonic()
-        audited = self._families[failure.subject.family].audited
-        attribution = (audited and self._by_steps(failure)) or self._by_case(failure)
-        self._clock.triage_seconds += time.monotonic() - started
+        audited, self._announced = self._families[failure.subject.family].audited, False
+        with self._clock.triage():
+            attribution = (audited and self._by_steps(failure)) or self._by_case(failure)
+        if self._announced:
+            found = attribution.finding
+            self._say(
+                f"       it is {found.state}: {found.title}" if found else f"       it belongs to {attribution.id}"
+            )
         return attribution
+
+    def _announce(self, failure: Failure) -> None:
+        """Shrinking may take a minute, and may yet show that the fault is known."""
+        judgement, self._announced = failure.judgement, True
+        message = " ".join(judgement.message.split())[:200]
+        self._say(f"seen   {judgement.verdict:<11} {failure.subject.id} in {failure.mode}, now shrinking: {message}")
 
     def _by_case(self, failure: Failure) -> Attribution:
         account = self._matcher.explain(failure, [*self._known.in_force, *self._known.drafts])
@@ -84,6 +102,7 @@ class Triager:
         return None
 
     def _investigate_step(self, step: Step, seen: Failure) -> Attribution:
+        self._announce(seen)
         diagnosis = self._steps.diagnose(self._families[seen.subject.family], step, seen)
         name, failure = diagnosis.id, diagnosis.failure
         if not self._claim(name):
@@ -119,8 +138,9 @@ class Triager:
             in_steps = family.audited and any(owner for _, owner in self._steps.owners(failure))
             return in_steps or bool(self._matcher.explain(failure, decided).entries)
 
+        self._announce(account.rest)
         found = Minimizer(self._executor, family, self._cheap_modes, is_known, self._clock).minimize(account.rest)
-        minimal = found.reduced is not None and not self._clock.out_of_time()
+        minimal = found.reduced is not None and self._clock.may_shrink()
         failure, subject = found.failure, found.failure.subject
         if account.undecided and (entries := self._matcher.explain(failure, known).entries):
             return self._credit(entries, failure)

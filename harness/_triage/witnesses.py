@@ -34,6 +34,18 @@ class KnownFaults:
     def is_draft(self, entry: Entry) -> bool:
         return not any(entry is known for known in self.in_force)
 
+    def failed_op(self, finding: str, failure: Failure) -> str:
+        """Of a program of several collectives, the one that the finding is about. A pass's fault has none."""
+        subject, ops = failure.subject, failure.subject.expected.ops
+        if subject.operations == [subject.op] or subject.expected.sharded:
+            return ""
+        makers = [at for each in failure.judgement.mismatches[:1] for at in each.makers]
+        for entry in (each for each in (*self.in_force, *self.drafts) if each.id == finding):
+            of_a_pass = subject.source.long and entry.family == subject.family
+            if not of_a_pass and (covered := entry.covered_calls(subject.traits)):
+                return ops[next((at for at in makers if at in covered), max(covered))]
+        return ""
+
     def witness(self, entry: Entry) -> Subject:
         case, sizes = entry.witness, self._plan.world_sizes
         whole_world = self._plan.device == "tpu" and case.world_size not in sizes

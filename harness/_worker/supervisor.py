@@ -58,13 +58,13 @@ def main(address: str) -> None:
     os.environ.update(_NO_GRAPH_CACHES)
     backend = make_backend(setup["device"], setup["backend"])
     backend.warm(setup["modes"])
+    from harness._worker.serve import serve  # it loads torch, which must see the variables above
+
     gc.freeze()  # else each worker's first collection copies every page
     heap.keep_freed_memory()
     wire.send(driver, "ready")
 
     def work(order: dict[str, Any]) -> None:
-        from harness._worker.serve import serve
-
         driver.close()
         serve(address, secret, setup, backend, rank, order)
 
