@@ -221,6 +221,12 @@ def test_the_heat_map_marks_the_call_that_failed_and_is_one_tab_stop(page, repor
     expect(page.locator("#heat-map :focus")).to_have_count(0)
 
 
+def test_a_long_program_that_passed_counts_for_each_of_its_calls(page, night):
+    page.goto((night / "green" / "report.html").as_uri())
+    page.locator(f'#heat-map [data-op="{GATHER}"][data-mode="inductor"].pass').click()
+    shows(page, "", 1)
+
+
 def test_the_heat_map_counts_the_cases_that_are_not_listed(page, tmp_path, monkeypatch):
     monkeypatch.setattr(case_data, "MOST_LISTED", 6)
     page.goto((stored(tmp_path / "run", FINDINGS).folder / "report.html").as_uri())

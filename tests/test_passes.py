@@ -13,6 +13,7 @@ from harness._config import as_code, parse_setting
 from harness._families.dataflow.family import Dataflow
 from harness._families.dataflow.flow import Flow, Part
 from harness._passes import load_passes
+from harness._program import prelude
 from harness._triage.known import load_known
 
 GATHER, SCATTER, REDUCE = "funcol.all_gather_tensor", "funcol.reduce_scatter_tensor", "funcol.all_reduce"
@@ -232,12 +233,19 @@ def test_what_was_asked_for_and_not_tested_exits_2(flag, words, dataflow, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_quick_profile_fires_each_bucketing_pass(tmp_path):
+def test_the_quick_profile_fires_each_bucketing_pass_and_compiles_each_traced_call(family, tmp_path):
     done = conform("run", "--families", "dataflow", out=tmp_path / "run")
     assert done.code == 0, done.out + done.err
     witnesses = {entry.id for entry in ENTRIES}
     fired = {name for each in done.results if each["finding"] not in witnesses for name in each["fired"]}
     assert fired >= {"bucket_all_gathers", "bucket_reduce_scatters", "bucket_all_reduces"}
+    passed = [each for each in done.results if (each["mode"], each["verdict"]) == ("inductor", "pass")]
+    traced = {
+        name
+        for name, op in family.catalog.items()
+        if op.traced and hasattr(getattr(prelude, op.function.split(".")[0]), op.function.split(".")[1])
+    }
+    assert {op for each in passed for op in each["ops"]} >= traced != set()
     assert set(done.findings) >= {entry.id for entry in ENTRIES if entry.was_seen_on(done.run["environment"]["torch"])}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 from harness._patterns import all_hold
@@ -50,6 +51,9 @@ def warm_compiler(compiler: str, device: Any = "cpu") -> str:
     try:
         # The first call that Dynamo inlines makes it import much of torch.distributed.tensor.
         torch.compile(lambda x: increment(x), backend=compiler, dynamic=True)(torch.ones(2, device=device))
+        if compiler == "inductor":  # its first loop over a view has sympy load these, which takes half a second
+            import_module("sympy.physics.units")
+        torch.overrides.get_overridable_functions()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     finally:

@@ -6,8 +6,10 @@ import os
 import sys
 from pathlib import Path
 
+from harness._backends import make_backend
 from harness._errors import ConformError
 from harness._interrupt import catch_signals, ignore_signals
+from harness._run.pool import Pool
 from harness._session import lifecycle
 from harness._session.plan import make_plan
 from harness._session.terminal import Terminal
@@ -17,14 +19,22 @@ from harness._settings import Options, Plan
 def run(options: Options) -> int:
     plan = make_plan(options)
     catch_signals()
+    if plan.jobs > 1 or options.nnodes > 1:
+        return _run(plan, None)
+    pool = Pool(plan, make_backend(plan.device, plan.backend), 0, print)
+    with contextlib.closing(pool):
+        pool.start_early()
+        return _run(plan, pool)
 
+
+def _run(plan: Plan, pool: Pool | None) -> int:
     import pytest
 
     from harness._session.controller import Controller
     from harness._session.items import Workload
     from harness._session.tasks import ANCHOR
 
-    workload, terminal = Workload(plan), Terminal()
+    options, workload, terminal = plan.options, Workload(plan), Terminal()
     targets = sorted({ANCHOR if task.path == ANCHOR else Path(plan.cases) for task in workload.tasks}) or [ANCHOR]
     arguments = _pytest_arguments(plan, targets, ANCHOR)
     # The caller's pytest settings and plugins must not change what runs.
@@ -41,7 +51,7 @@ def run(options: Options) -> int:
 
     plan = lifecycle.begin(plan)
     terminal.header(plan)
-    workload.attach(plan, terminal)
+    workload.attach(plan, terminal, pool)
     controller = Controller(plan, terminal, own_progress=True)
     parallel = ["-p", "xdist.plugin", "-n", str(plan.jobs), "--maxschedchunk=1"] if plan.jobs > 1 else []
     try:

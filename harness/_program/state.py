@@ -43,9 +43,10 @@ class State:
             self._step(node)
         elif isinstance(node, Alias):
             self.scopes[node.rank][node.name] = self.scopes[node.rank][node.other]
+        fills = values.numbers(node) if isinstance(node, Tensor) else []
         for rank, scope in enumerate(self.scopes):
             if isinstance(node, Tensor):
-                shape, fill = node.shapes[rank], values.numbers(node)[rank]
+                shape, fill = node.shapes[rank], fills[rank]
                 made = prelude.tensor(fill, getattr(torch, node.dtype), "cpu", shape, *place(shape, node.layouts[rank]))
                 scope[node.name] = self.bounded(made.detach().requires_grad_()) if node.leaf else made
             elif isinstance(node, Listed):

@@ -14,8 +14,8 @@ from harness._store.records import Finding
 
 MOST_LISTED = 220_000  # cases in the page; results.csv has them all, and the heat map counts them all
 _ALL_DTENSORS = "dtensor.*"
-_COUNTED = ["family", "op", "mode", "size", "verdict", "kind", "finding", "fired"]
-_LISTED = ["prefix", "ops", "dtype", "shapes", "options", "message"]
+_COUNTED = ["family", "op", "ops", "mode", "size", "verdict", "kind", "finding", "fired"]
+_LISTED = ["prefix", "dtype", "shapes", "options", "message"]
 
 
 def filter_choices(frame: pd.DataFrame, findings: Sequence[Finding]) -> list[tuple[str, str, list[str]]]:
@@ -25,7 +25,8 @@ def filter_choices(frame: pd.DataFrame, findings: Sequence[Finding]) -> list[tup
         return {str(each) for each in (*frame[column].unique(), *(getattr(f, attribute) for f in findings))}
 
     families, modes = seen("family", "family"), {*frame["mode"], *(mode for f in findings for mode in f.modes)}
-    ops = sorted(seen("op", "op") | ({_ALL_DTENSORS} if "dtensor" in families else set()))
+    called = {op for ops in frame["ops"].unique() for op in ops.split()}
+    ops = sorted(seen("op", "op") | called | ({_ALL_DTENSORS} if "dtensor" in families else set()))
     passes = {name for names in frame["fired"].unique() for name in names.split()}
     passes |= {name for finding in findings for name in _passes(finding)}
     return [

@@ -38,7 +38,7 @@ def classified(frame: pd.DataFrame, findings: Sequence[Finding]) -> pd.DataFrame
         unsaid = frame[
             (frame["finding"] == finding.id) & (frame["failed_op"] == "") & (frame["family"] == "collective")
         ]
-        ops.loc[[at for at, own in unsaid["ops"].items() if finding.op in own.split()]] = finding.op
+        ops.loc[unsaid.index[[finding.op in own.split() for own in unsaid["ops"]]]] = finding.op
     return frame.assign(op=ops, kind=kinds.mask(frame["finding"].notna(), "new").mask(known, "known"))
 
 

@@ -59,6 +59,10 @@ class Pool:
         self._torchrun = self._torchrun or self._launch(self._cache_salt)
         return self._torchrun
 
+    def start_early(self) -> None:
+        """The workers load torch while the driver does. Whatever goes wrong shows when they are first needed."""
+        self.start().greet_in_background()
+
     def close(self) -> None:
         self._cache_in_doubt = True
         self._hang_up()

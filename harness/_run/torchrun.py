@@ -7,6 +7,7 @@ import queue
 import secrets
 import shlex
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -37,6 +38,7 @@ class Torchrun:
         self._processes = backend.processes(ranks)
         self.supervisors: dict[int, Connection] = {}
         self._unfinished_warm_up = True
+        self._greeter: threading.Thread | None = None
         self._scratch = Scratch()
         self.private = self._scratch.path
         secret = os.environ[wire.SECRET_VARIABLE] if self._nodes > 1 else secrets.token_hex(32)
@@ -89,7 +91,15 @@ class Torchrun:
         shape = [f"--nnodes={self._nodes}", f"--nproc-per-node={self._processes // self._nodes}", "--max-restarts=0"]
         return [*shape, *meeting, str(BOOT), "serve", self.channel.address]
 
-    def greet(self) -> None:
+    def greet_in_background(self) -> None:
+        def greet() -> None:
+            with contextlib.suppress(Lost, ConformError, OSError):  # `wait_until_ready` meets it again
+                self._greet()
+
+        self._greeter = threading.Thread(target=greet, daemon=True)
+        self._greeter.start()
+
+    def _greet(self) -> None:
         """Let every supervisor start loading torch."""
         patience = float(os.environ.get("CONFORM_JOIN_TIMEOUT", START_SECONDS))
         deadline = time.monotonic() + patience
@@ -109,7 +119,9 @@ class Torchrun:
                 self.tell(hello["rank"], "setup", self._setup)
 
     def wait_until_ready(self) -> None:
-        self.greet()
+        if self._greeter:
+            self._greeter.join()
+        self._greet()
         if self._unfinished_warm_up:
             for rank in self.supervisors:
                 self.hear(rank, "ready", START_SECONDS)
@@ -138,6 +150,9 @@ class Torchrun:
         return (errors or ["torchrun ended"])[0].strip()
 
     def close(self) -> None:
+        if self._greeter and self._greeter.is_alive():
+            self.process.kill()
+            self._greeter.join()
         for connection in self.supervisors.values():
             connection.close()
         self.channel.close()

@@ -75,6 +75,7 @@ class RewriteSearch:
         self._candidates: list[Subject] = []
         self._seen: set[str] = set()
         self._batches = self._barren = 0
+        self._survey = iter(family.survey(self._space, plan.seed, plan.world_sizes))
 
     def is_spent(self, mode: str) -> bool:
         return self._barren >= MOST_BARREN_BATCHES
@@ -84,6 +85,7 @@ class RewriteSearch:
 
     def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:
         """The best candidate runs in eager first. One that is refused or raises there is not worth a compile."""
+        yield from (Turn(subject, mode) for subject in (self._survey if mode == "inductor" else ()))
         while subject := self._best(mode):
             eager = Turn(subject, EAGER)
             yield from [eager] * (EAGER in self._plan.modes)

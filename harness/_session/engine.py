@@ -27,11 +27,17 @@ class Engine:
     """It puts the parts together, and none of them calls back into it."""
 
     def __init__(
-        self, plan: Plan, families: Families, entries: Sequence[Entry], slot: int, say: Callable[[str], None]
+        self,
+        plan: Plan,
+        families: Families,
+        entries: Sequence[Entry],
+        slot: int,
+        say: Callable[[str], None],
+        pool: Pool | None = None,
     ) -> None:
         backend = make_backend(plan.device, plan.backend)
         self.plan, self.families, self.clock = plan, families, Clock(plan)
-        self.executor = Executor(Pool(plan, backend, slot, say), backend, plan)
+        self.executor = Executor(pool or Pool(plan, backend, slot, say), backend, plan)
         self.journal = Journal(Path(plan.folder), families, self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)

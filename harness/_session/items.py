@@ -15,6 +15,7 @@ from harness._cache import prune_compile_caches
 from harness._errors import ConformError, TaskError
 from harness._families.registry import FAMILIES
 from harness._modes import EAGER
+from harness._run.pool import Pool
 from harness._search.scheduler import Scheduler, survey_refusals
 from harness._search.shares import Item
 from harness._session.engine import Engine
@@ -24,8 +25,10 @@ from harness._settings import Plan
 from harness._store.records import Note
 from harness._triage.known import load_known
 from harness._weights import REFUSAL_SURVEY
+from harness._worker import heap
 
 _PRUNING_SECONDS = 300
+_OBJECTS_PER_COLLECTION = 10_000  # at the default of 700, a tenth of the time for drawing goes to collecting
 
 
 class Workload:
@@ -44,17 +47,19 @@ class Workload:
         self._config_checked = False
         self._say: Callable[[str], None] = print
 
-    def attach(self, plan: Plan, terminal: Terminal) -> None:
+    def attach(self, plan: Plan, terminal: Terminal, pool: Pool | None = None) -> None:
         self.plan, self._say = plan, terminal.say
         torch.set_num_threads(1)  # the oracle's idle threads would spin on the workers' cores
         gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        heap.reuse_large_blocks()
         slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % plan.jobs
-        self._engine = Engine(plan, self._families, self._entries, slot, terminal.say)
+        self._engine = Engine(plan, self._families, self._entries, slot, terminal.say, pool)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
         others = yield
-        if any(task.path == file_path.resolve() for task in self.tasks):
+        if file_path.resolve() in {task.path for task in self.tasks}:
             # -k reads this name too, and `dtensor.t` is in `dtensor.toml`.
             name = file_path.name.removesuffix(".toml")
             return [TaskFile.from_parent(parent, path=file_path, name=name, workload=self)]
@@ -149,8 +154,9 @@ class TaskFile(pytest.File):
         self.workload = workload
 
     def collect(self) -> Iterator[pytest.Item]:
+        path = self.path.resolve()
         for task in self.workload.tasks:
-            if task.path == self.path.resolve():
+            if task.path == path:
                 yield TaskItem.from_parent(self, name=task.name, task=task, workload=self.workload)
 
 

@@ -40,7 +40,8 @@ def make_plan(options: Options) -> Plan:
         raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
     with ThreadPoolExecutor(1) as waiting:
         probing = waiting.submit(probe, python, device, options.backend, preload)
-        import_module("torch")  # the driver needs it next, and both loads take seconds
+        if device != "cpu":  # then the probe loads torch, and the driver may as well do so meanwhile
+            import_module("torch")
         facts = probing.result()
     backend = make_backend(facts.pop("device_name"), options.backend)
     profile = PROFILES[options.profile]

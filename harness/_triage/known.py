@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -77,6 +78,11 @@ _Config = Annotated[
 _Predictions = Annotated[dict[str, Annotated[str, AfterValidator(_prediction)]], BeforeValidator(dotted_keys)]
 
 
+@cache
+def _adapter(record: type) -> TypeAdapter[Any]:
+    return TypeAdapter(record)
+
+
 class Entry(BaseModel):
     """See docs/known-faults.md for each key."""
 
@@ -118,11 +124,11 @@ class Entry(BaseModel):
     @classmethod
     def _as_record(cls, witness: object, known: ValidationInfo) -> object:
         family = FAMILIES.get(known.data.get("family", ""))
-        return TypeAdapter(family.record).validate_python(witness) if family else witness
+        return _adapter(family.record).validate_python(witness) if family else witness
 
     @field_serializer("witness")
     def _as_table(self, witness: object) -> Any:
-        return witness and TypeAdapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
+        return witness and _adapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "Entry":

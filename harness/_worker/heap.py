@@ -2,13 +2,19 @@
 
 import ctypes
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
 _POISON = 0xA5
 
 
 def keep_freed_memory() -> None:
     """Dynamo fills a buffer of 32 MB for every compile. On fresh pages that is a fifth of a small graph's cost."""
     _set(_M_MMAP_MAX, 0)
+    _set(_M_TRIM_THRESHOLD, 96 << 20)
+
+
+def reuse_large_blocks() -> None:
+    """The oracle makes and drops tensors of megabytes. On fresh pages that is a fifth of the time for drawing."""
+    _set(_M_MMAP_THRESHOLD, 32 << 20)
     _set(_M_TRIM_THRESHOLD, 96 << 20)
 
 

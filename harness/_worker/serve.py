@@ -13,6 +13,7 @@ import traceback
 import warnings
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -101,6 +102,9 @@ class _Rank:
     def _join(self, key: str) -> Any:
         if dist.is_initialized():
             self._leave()
+            # A new group has Dynamo rebuild its table of torch's functions, which only the first one needs.
+            with mock.patch("torch._dynamo.trace_rules.clear_lru_cache"):
+                return self._join(key)
         store: Any
         if key.startswith("/"):
             # Other backends use their store from C++ threads, and for more than PromptStore has.

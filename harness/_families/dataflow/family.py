@@ -1,6 +1,6 @@
 """This family's answers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from harness._families.dataflow.flow import INPUT, Flow, Part
 from harness._families.dataflow.motifs import MOTIFS
 from harness._families.dataflow.steps import STEPS
 from harness._families.dataflow.strategy import flows
+from harness._families.dataflow.survey import survey
 from harness._families.subject import Subject
 from harness._passes import FILE, OFF, load_passes
 from harness._program.emit import emit
@@ -49,6 +50,11 @@ class Dataflow(Family[Flow]):
     def cases(self, space: Space) -> st.SearchStrategy[Subject]:
         drawn = flows(self._catalog, self._passes, space).filter(lambda flow: len(flow.calls) > 1)
         return drawn.map(only_applicable()(self.subject))
+
+    def survey(self, space: Space, seed: int, shared_with: Sequence[int] = ()) -> Iterable[Subject]:
+        """A lone rank would pass no data, so it goes to the smallest world size above that."""
+        here = space.world_size == min((size for size in shared_with if size > 1), default=space.world_size)
+        return self.applicable([survey(self._catalog, space, seed % 1000)] if here else [])
 
     def subject(self, case: Flow) -> Subject:
         if not case.calls:

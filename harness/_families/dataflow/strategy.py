@@ -34,7 +34,7 @@ def _flow(draw: st.DrawFn, catalog: Catalog, passes: Passes, space: Space) -> Fl
     training = kinds[0] == "training" if kinds else not short and happens(draw, weights.TRAINING)
     chosen = _switched(draw, passes, space, aimed, "training" if training else "inference")
     traced = {op for name in chosen for op in passes[name].traces}
-    ops = [name for name, op in catalog.items() if (op.traced or name in traced) and _can_call(space, catalog, name)]
+    ops = [name for name, op in catalog.items() if (op.traced or name in traced) and can_call(space, catalog, name)]
     flow = Flow((), space.world_size, _options(draw, space), chosen, one_of(draw, range(50)))
     sketch = Sketch(draw, space, flow, catalog, ops, training=training)
     length = one_of(draw, weights.SHORT_LENGTHS if short or "dynamic" in flow.options else weights.LENGTHS)
@@ -50,7 +50,7 @@ def _flow(draw: st.DrawFn, catalog: Catalog, passes: Passes, space: Space) -> Fl
     return pruned(replace(flow, parts=sketch.finished()))
 
 
-def _can_call(space: Space, catalog: Catalog, name: str) -> bool:
+def can_call(space: Space, catalog: Catalog, name: str) -> bool:
     return space.runnable(f"op={name}") and space.has_function(catalog[name].function)
 
 

@@ -34,7 +34,16 @@ function searchWords(filters) {
 
 const isWanted = (wanted, value) => (wanted.endsWith(".*") ? value.startsWith(wanted.slice(0, -1)) : value === wanted);
 
-function matchingRows({ columns, digests, findings }, filters) {
+const valueAt = ({ columns }, row) => (name) => columns[name].values[columns[name].codes[row]];
+
+// A program that passed counts for each collective in it, and any other only for the one at fault.
+function countsFor(value) {
+  const others = value("kind") === "pass" && value("family") !== "dtensor" ? value("ops").split(" ") : [];
+  return others.includes(value("op")) ? others : [value("op"), ...others];
+}
+
+function matchingRows(data, filters) {
+  const { columns, digests, findings } = data;
   const byId = new Map(findings.map((finding) => [finding.id, finding]));
   const test = (column, accepts) => {
     const { codes, values } = columns[column];
@@ -45,6 +54,7 @@ function matchingRows({ columns, digests, findings }, filters) {
   for (const [name, wanted] of Object.entries(filters)) {
     if (!wanted || name === "q") continue;
     if (name === "state") tests.push(test("finding", (id) => byId.get(id)?.state[0] === wanted));
+    else if (name === "op") tests.push((row) => countsFor(valueAt(data, row)).some((op) => isWanted(wanted, op)));
     else if (name === "pass") tests.push(test("fired", (names) => names.split(" ").includes(wanted)));
     else tests.push(test(name, (value) => isWanted(wanted, value)));
   }

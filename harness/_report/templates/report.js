@@ -9,7 +9,6 @@ let drawnFor = null;
 let typing = false;
 
 const add = (parent, tag, properties = {}) => Object.assign(parent.appendChild(document.createElement(tag)), properties);
-const valueAt = ({ columns }, row) => (name) => columns[name].values[columns[name].codes[row]];
 
 function drawFindings(data, filters, rows) {
   const matching = matchingFindings(data, filters, rows);
@@ -18,23 +17,25 @@ function drawFindings(data, filters, rows) {
   one("#finding-count").textContent = `${matching.size} of ${data.findings.length} findings`;
 }
 
-function countCells(data, rows) {
+function countCells(data, filters, rows) {
   const [cells, columns] = [new Map(), new Map()];
   for (const row of rows) {
     const value = valueAt(data, row);
-    const op = value("family") === "dtensor" ? "dtensor.*" : value("op");
+    const ops = value("family") === "dtensor" ? ["dtensor.*"] : countsFor(value).filter((op) => !filters.op || isWanted(filters.op, op));
     const column = `${value("mode")} ${value("size")}`;
     if (!columns.has(column)) columns.set(column, [value("mode"), value("size")]);
-    if (!cells.has(op)) cells.set(op, {});
-    const counts = (cells.get(op)[column] ??= {});
-    counts[value("kind")] = (counts[value("kind")] ?? 0) + (data.weights[row - data.digests.length] ?? 1);
+    for (const op of ops) {
+      if (!cells.has(op)) cells.set(op, {});
+      const counts = (cells.get(op)[column] ??= {});
+      counts[value("kind")] = (counts[value("kind")] ?? 0) + (data.weights[row - data.digests.length] ?? 1);
+    }
   }
   const place = ([mode, size]) => data.modes.indexOf(mode) * 1000 + Number(size);
   return [cells, [...columns.values()].sort((a, b) => place(a) - place(b))];
 }
 
-function drawHeatMap(data, rows) {
-  const [cells, columns] = countCells(data, rows);
+function drawHeatMap(data, filters, rows) {
+  const [cells, columns] = countCells(data, filters, rows);
   const table = one("#heat-map");
   table.replaceChildren();
   const [head, body] = [table.createTHead(), table.createTBody()];
@@ -104,7 +105,7 @@ async function draw() {
   const rows = matchingRows(data, filters);
   showFilters(filters);
   drawFindings(data, filters, rows);
-  drawHeatMap(data, rows);
+  drawHeatMap(data, filters, rows);
   drawPlacements(data, rows);
   drawCases(data, rows);
 }
