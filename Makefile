@@ -6,6 +6,8 @@ BOOTSTRAP ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 CONFORM := $(BIN)/conform
+# A test mostly waits for one process at a time, so two files share two cores well. A file's tests share its runs.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 GOALS := $(or $(MAKECMDGOALS),conform)
 
 # Prints the activated environment's interpreter if it has the module $(1), and fails if not. The folder $(2) is passed over.
@@ -60,11 +62,11 @@ endif
 	exit 2; }
 
 test: $(READY)
-	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(BIN)/pytest -m 'not slow' $(ARGS)
+	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
 	python=$$($(UNDER_TEST)) && xla=$$($(CONFORM) env --device xla) && \
-	CONFORM_PYTHON=$$python CONFORM_XLA_PYTHON=$$xla $(BIN)/pytest -m slow $(ARGS)
+	CONFORM_PYTHON=$$python CONFORM_XLA_PYTHON=$$xla $(PYTEST) -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -97,6 +99,7 @@ mutants: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
+	$(BIN)/python benchmarks/drawn.py
 	$(BIN)/python benchmarks/report_size.py
 	$(BIN)/python benchmarks/training.py speed
 

@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from harness._families.base import Family
 from harness._families.collective.case import Call, Case
 from harness._families.collective.family import Collectives
 from harness._modes import EAGER, compile_arguments
@@ -86,7 +88,7 @@ def workloads(family: Collectives) -> list[Workload]:
     ]
 
 
-def bare(cases: Sequence[Given], family: Collectives, folder: Path) -> tuple[float, float]:
+def bare(cases: Sequence[Given], family: Family[Any], folder: Path) -> tuple[float, float]:
     """Seconds for the whole torchrun, and for the loop after its first case."""
     programs = [family.subject(family.load(case.spec)).source for case in cases]
     work = {
@@ -106,7 +108,7 @@ def bare(cases: Sequence[Given], family: Collectives, folder: Path) -> tuple[flo
     return time.monotonic() - started, float(done.stdout.splitlines()[-1])
 
 
-def harness_seconds(load: Workload, family: Collectives, folder: Path) -> float:
+def harness_seconds(load: Workload, family: Family[Any], folder: Path) -> float:
     """Building, the oracle, running, judging and storing."""
     os.environ["CONFORM_CACHE"] = str(folder / "cache")
     options = Options(python=sys.executable, world_sizes=[2], modes=[load.mode], out=tempfile.mkdtemp(dir=folder))

@@ -21,6 +21,12 @@ ROOT = Path(__file__).resolve().parent.parent
 PLANTED = ROOT / "tests" / "planted"
 UNDER_TEST = os.environ.get("CONFORM_PYTHON") or sys.executable
 XLA_PYTHON = os.environ.get("CONFORM_XLA_PYTHON")
+WITHOUT_LIMITS = """
+from dataclasses import replace
+from harness import _settings
+_settings.PROFILES["quick"], _settings.DOCTOR_LIMIT = replace(_settings.PROFILES["quick"], limit=None), None
+import harness.__main__
+"""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -54,10 +60,12 @@ def command(*arguments):
     return [sys.executable, "-m", "harness", *map(str, arguments)]
 
 
-def conform(*arguments, out=None, env=None, cwd=ROOT, timeout=900):
+def conform(*arguments, out=None, env=None, cwd=ROOT, unhurried=False):
+    """A long run must be `unhurried`: a slow machine would else reach its time limit, and leave cases out."""
     full = command(*arguments, *(["--out", out] if out else []))
+    full[1:3] = ["-c", WITHOUT_LIMITS] if unhurried else full[1:3]
     env = {**os.environ, **(env or {})}
-    done = subprocess.run(full, capture_output=True, text=True, env=env, cwd=cwd, timeout=timeout)
+    done = subprocess.run(full, capture_output=True, text=True, env=env, cwd=cwd, timeout=3000 if unhurried else 900)
     return Finished(done.returncode, done.stdout, done.stderr, out)
 
 

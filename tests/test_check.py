@@ -59,6 +59,7 @@ def checked(tmp_path_factory):
     return conform("check", *files, "--modes", "eager,aot_eager", "--strict", out=folder / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "eager", "compiled"),
     [
@@ -86,12 +87,14 @@ def test_verdicts(checked, name, eager, compiled):
     }
 
 
+@pytest.mark.slow
 def test_examples_conform(checked):
     verdicts = [r["verdict"] for r in checked.results if r["op"].startswith("check_")]
     assert len(verdicts) == 6
     assert set(verdicts) <= {"pass", "graph-break"}
 
 
+@pytest.mark.slow
 def test_unusable_files_are_named_and_get_no_verdict(checked):
     assert "always_raises.py raises in every mode" in checked.err
     assert "No module named 'no_such_module'" in checked.err
@@ -102,6 +105,7 @@ def test_unusable_files_are_named_and_get_no_verdict(checked):
     assert not [r for r in checked.results if r["op"] in unusable]
 
 
+@pytest.mark.slow
 def test_files_with_like_names_each_get_a_finding(checked):
     assert {"my step", "my_step"} <= {finding["op"] for finding in checked.new.values()}
 

@@ -23,6 +23,7 @@ def toy(tmp_path_factory):
     return with_toy("run", *flags, out=tmp_path_factory.mktemp("toy") / "run")
 
 
+@pytest.mark.slow
 def test_a_toy_family_is_run_shrunk_and_reported(toy):
     assert len(TOY.read_text().splitlines()) < 60
     assert (toy.code, list(toy.new)) == (1, [FOUND]), toy.out + toy.err

@@ -72,6 +72,7 @@ def test_an_entry_for_wrong_results_needs_evidence(tmp_path):
         load_known(tmp_path / "known.toml")
 
 
+@pytest.mark.slow
 def test_an_error_in_what_uses_a_broken_result_is_the_same_fault(tmp_path):
     case = Case((Call("funcol.permute_tensor", (2, 2)),), options={"dynamic": "dynamic", "grad": "weights"})
     source = stored_run(tmp_path / "cases", [(case, "aot_eager")])
@@ -118,8 +119,8 @@ class Scripted:
         return Matcher(self, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: False)
 
 
-def wrong(role="result", text=""):
-    return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", role, text)])
+def wrong(role="result", aspect="values"):
+    return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", role, "", aspect)])
 
 
 @pytest.mark.parametrize(
@@ -140,11 +141,11 @@ def test_only_a_cured_case_that_is_right_excuses_a_failure(family, role, cured, 
     assert account.entries == ((entry,) if known else ())
 
 
-@pytest.mark.parametrize(("text", "known"), [("x has shape (3,), expected (2,)", True), ("x[0] is 1", False)])
-def test_wrong_values_excuse_no_later_error(family, text, known):
+@pytest.mark.parametrize(("aspect", "known"), [("shape", True), ("values", False)])
+def test_wrong_values_excuse_no_later_error(family, aspect, known):
     subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)))
     entry = STEPPED.model_copy(update={"predicts": {}, "fix": ""})
-    matcher = Scripted(wrong(text=text), Judgement("pass")).matcher(family)
+    matcher = Scripted(wrong(aspect=aspect), Judgement("pass")).matcher(family)
     assert (matcher.explain_consequence(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
 
 

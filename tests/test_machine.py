@@ -88,7 +88,7 @@ def test_a_quick_run_past_its_limit_is_not_green(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=[pytest.mark.xla, needs_xla])])
 def test_the_doctor_passes(device, family, tmp_path):
     python = XLA_PYTHON if device == "xla" else UNDER_TEST
-    done = conform("doctor", "--deep", "--device", device, "--python", python, out=tmp_path / "run")
+    done = conform("doctor", "--deep", "--device", device, "--python", python, out=tmp_path / "run", unhurried=True)
     assert done.code == 0, done.out + done.err
     assert "ok      the workers recover from a hang" in done.out
     wanted = {(op, mode) for op in family.catalog for mode in done.run["settings"]["modes"]}

@@ -14,7 +14,7 @@ NEWER_WORDING = "Unsupported tensor data type for NCCL: "
 
 def on_standin(tmp_path, *arguments, gpus=2, **variables):
     env = {"STANDIN_LOG": str(tmp_path / "log"), "STANDIN_GPUS": str(gpus), **variables}
-    done = conform(*arguments, *STANDIN, out=tmp_path / "run", env=env, timeout=1500)
+    done = conform(*arguments, *STANDIN, out=tmp_path / "run", env=env, unhurried=True)
     return done, Counter((tmp_path / "log").read_text().splitlines())
 
 

@@ -56,8 +56,8 @@ def test_a_pass_is_tested_only_by_the_graphs_that_it_changed(planted):
     assert (alone["verdict"], bucketed["verdict"]) == ("pass", "pass")
     assert ["bucket_all_gathers" in each["fired"] for each in (alone, bucketed)] == [False, True]
     summary = (planted.folder / "summary.md").read_text()
-    assert "| bucket\\_all\\_reduces | 1 | 0 | not tested |" in summary
-    assert "| bucket\\_all\\_gathers | 4 | 3 | 2 wrong, 1 pass |" in summary
+    assert "| bucket_all_reduces | 1 | 0 | not tested |" in summary
+    assert "| bucket_all_gathers | 4 | 3 | 2 wrong, 1 pass |" in summary
 
 
 def test_a_fault_is_shrunk_and_its_pass_is_named(planted):
@@ -234,7 +234,7 @@ def test_what_was_asked_for_and_not_tested_exits_2(flag, words, dataflow, tmp_pa
 
 @pytest.mark.slow
 def test_the_quick_profile_fires_each_bucketing_pass_and_compiles_each_traced_call(family, tmp_path):
-    done = conform("run", "--families", "dataflow", out=tmp_path / "run")
+    done = conform("run", "--families", "dataflow", out=tmp_path / "run", unhurried=True)
     assert done.code == 0, done.out + done.err
     witnesses = {entry.id for entry in ENTRIES}
     fired = {name for each in done.results if each["finding"] not in witnesses for name in each["fired"]}

@@ -114,6 +114,7 @@ def test_workers_that_die_at_start_end_the_run_with_the_cause(tmp_path):
     assert "no licence" in line
 
 
+@pytest.mark.slow
 def test_a_signal_that_lands_in_a_finalizer_still_ends_the_run(tmp_path):
     """Python drops the KeyboardInterrupt there."""
     (tmp_path / "cases").mkdir()
@@ -161,6 +162,7 @@ def test_two_runs_at_once_on_loaded_cores_find_no_hang(tmp_path):
     assert [(r["case"], r["verdict"]) for r in first] == [(r["case"], r["verdict"]) for r in second]
 
 
+@pytest.mark.slow
 def test_a_slow_compile_is_not_a_hang(tmp_path):
     (tmp_path / "slow.py").write_text("""
 import time
@@ -208,6 +210,7 @@ def test_a_full_disk_is_named_and_what_was_written_survives(tmp_path):
     assert Finished(0, "", "", tmp_path / "run").run["counts"]["pass"]
 
 
+@pytest.mark.slow
 def test_a_busy_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         address = f"127.0.0.1:{busy.getsockname()[1]}"

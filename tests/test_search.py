@@ -4,11 +4,14 @@ import math
 import shutil
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from conftest import PLANTED, ROOT, Finished, conform, run_script
 from harness._search.shares import cases_owed
+from harness._triage.clock import Clock
 
 COMPILED = "dist.all_gather_into_tensor-compiled-error-form_stack"
 EAGER = "dist.all_gather_into_tensor-eager-error-form_stack"
@@ -26,10 +29,30 @@ def test_search_finds_and_shrinks_both_stacked_gather_faults(stacked_run):
     assert stacked_run.new[EAGER]["modes"] == ["eager"]
 
 
+def test_a_fault_is_printed_before_it_is_shrunk(stacked_run):
+    lines = stacked_run.out.splitlines()
+    named = lines.index(f"       it is new: {stacked_run.new[EAGER]['title']}")
+    seen = next(line for line in reversed(lines[:named]) if line.startswith("seen "))
+    assert "in eager, now shrinking: " in seen
+    assert "invalid tensor size" in seen
+
+
+@pytest.mark.parametrize(
+    ("spent", "on_this_one", "goes_on"), [(0, 200, True), (0, 301, False), (400, 9, True), (400, 11, False)]
+)
+def test_shrinking_gets_half_a_budget_and_then_a_few_seconds_for_each_fault(spent, on_this_one, goes_on, monkeypatch):
+    clock = Clock(SimpleNamespace(started=time.time(), budget=600, limit=None))
+    clock.triage_seconds = spent
+    with clock.triage(), monkeypatch.context() as patch:
+        later = time.monotonic() + on_this_one
+        patch.setattr(time, "monotonic", lambda: later)
+        assert clock.may_shrink() == goes_on
+
+
 def test_repro_stands_alone_and_passes_once_the_fault_is_gone(stacked_run, tmp_path):
     script = tmp_path / "repro.py"
     shutil.copy(stacked_run.folder / stacked_run.new[COMPILED]["repro"], script)
-    assert len(script.read_text().splitlines()) < 100
+    assert len(script.read_text().splitlines()) < 40
     failed = run_script(script)
     assert failed.returncode != 0
     assert "expand a dimension" in failed.stderr
@@ -38,6 +61,7 @@ def test_repro_stands_alone_and_passes_once_the_fault_is_gone(stacked_run, tmp_p
     assert run_script(script).returncode == 0
 
 
+@pytest.mark.slow
 def test_fixes_pass_the_same_cases_and_the_diff_says_so(stacked_run, tmp_path):
     fixed = conform("run", "--fix", "--strict", "--cases-from", stacked_run.folder, out=tmp_path / "run")
     assert (fixed.code, fixed.findings) == (0, {})
@@ -77,6 +101,7 @@ def planted(tmp_path_factory):
     return conform("run", *flags, "--preload", PLANTED / "faults.py", out=tmp_path_factory.mktemp("planted") / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -93,15 +118,18 @@ def test_planted_fault_gets_its_verdict(planted, name, words):
     assert planted.run["status"] == "complete"
 
 
+@pytest.mark.slow
 def test_a_wrong_answer_shared_by_every_mode_is_still_wrong(planted):
     ladder = planted.new["funcol.all_reduce-eager-wrong-reduce_max"]["ladder"]
     assert {rung["mode"] for rung in ladder if rung["verdict"] == "wrong"} >= {"eager", "aot_eager"}
 
 
+@pytest.mark.slow
 def test_a_hang_keeps_each_ranks_stack(planted):
     assert "time.sleep(3600)" in planted.new["dist.scatter-eager-hang-dtype_float64"]["logs"]["1"]
 
 
+@pytest.mark.slow
 def test_repro_carries_the_preload(planted):
     failed = run_script(planted.folder / planted.new["dist.all_gather-eager-wrong"]["repro"])
     assert failed.returncode != 0

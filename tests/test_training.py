@@ -108,6 +108,7 @@ def compiled(tmp_path_factory):
     return conform("check", *files.write(folder, COMPILED), "--modes=eager,aot_eager", "--strict", out=folder / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "verdict"),
     [
@@ -123,6 +124,7 @@ def test_compiled_verdicts(compiled, name, verdict):
     assert [result(compiled, name, mode)["verdict"] for mode in ("eager", "aot_eager")] == ["pass", verdict]
 
 
+@pytest.mark.slow
 def test_breaks_are_listed_and_watching_hides_no_verdict(compiled):
     line = files.BASE.count("\n") + 3
     assert result(compiled, "graph_break", "aot_eager")["breaks"] == [f"graph_break.py:{line}: it prints"]

@@ -128,7 +128,8 @@ class Entry(BaseModel):
 
     @field_serializer("witness")
     def _as_table(self, witness: object) -> Any:
-        return witness and _adapter(type(witness)).dump_python(witness, mode="json", exclude_defaults=True)
+        record: type = type(witness)
+        return witness and _adapter(record).dump_python(witness, mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "Entry":
