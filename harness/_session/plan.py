@@ -119,7 +119,7 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
     default = (2,) if options.files or options.doctor else PROFILES[options.profile].world_sizes
     if options.nnodes > 1:
         if not (options.nproc_per_node and re.fullmatch(r".+:\d{1,5}", options.listen or "")):
-            raise ConformError("--nnodes needs --nproc-per-node and --listen HOST:PORT; see docs/several-machines.md")
+            raise ConformError("--nnodes needs --nproc-per-node and --listen HOST:PORT; see docs/backends.md")
         if len(os.environ.get(SECRET_VARIABLE, "")) < 16:
             raise ConformError(f"--nnodes needs a shared secret; set {SECRET_VARIABLE} to 16 or more characters")
         if backend.device_type == "xla":
