@@ -62,6 +62,8 @@ def command(*arguments):
 
 def conform(*arguments, out=None, env=None, cwd=ROOT, unhurried=False):
     """A long run must be `unhurried`: a slow machine would else reach its time limit, and leave cases out."""
+    if arguments[0] == "check" and not any(str(each).startswith("--budget") for each in arguments):
+        arguments = ("check", "--budget=10m", *arguments[1:])  # else a slow machine cuts triage short, after 60 s
     full = command(*arguments, *(["--out", out] if out else []))
     full[1:3] = ["-c", WITHOUT_LIMITS] if unhurried else full[1:3]
     env = {**os.environ, **(env or {})}

@@ -7,6 +7,7 @@ import pytest
 import torch
 from test_pinned import pinned
 
+from conftest import dtensor_case
 from harness._backends import make_backend
 from harness._families.collective.case import Call, Case
 from harness._judge.compare import Mismatch
@@ -55,6 +56,15 @@ def test_a_repro_has_what_it_uses_and_nothing_else(subjects):
         assert free_names(text) <= {*__builtins__, "__name__"}, text
         read = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         assert {node.name for node in tree.body if isinstance(node, ast.FunctionDef)} <= read, text
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "cuda", "xla", "tpu"])
+def test_every_form_of_repro_defines_its_names(device, ordered, subjects, dtensors):
+    for subject in (*subjects[::10], dtensors.subject(dtensor_case("x0.mean()", (3,), "S0"))):
+        common = {"title": "", "arguments": None, "tries": 3, "patches": {}, "ordered": ordered}
+        text = repro_script(subject.source, subject.expected, "eager", make_backend(device, None), **common)
+        assert free_names(text) <= {*__builtins__, "__name__"}, text
 
 
 def test_plain_tensors_have_the_memory_that_the_workers_had(subjects):

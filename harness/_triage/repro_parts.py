@@ -71,6 +71,18 @@ def made_private(code: str) -> str:
     return re.sub(rf"(?<![\w.])({'|'.join(_functions())})\(", r"_\1(", code)
 
 
+class _Unannotated(ast.NodeTransformer):
+    def visit_arg(self, node: ast.arg) -> ast.arg:
+        return ast.arg(node.arg)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        return self.generic_visit(node)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.Assign | None:
+        return ast.copy_location(ast.Assign([node.target], node.value), node) if node.value else None
+
+
 @cache
 def _functions() -> dict[str, str]:
     """The workers' helpers by name, without annotations that would need imports."""
@@ -79,11 +91,7 @@ def _functions() -> dict[str, str]:
         for node in ast.parse((_PACKAGE / file).read_text()).body:
             if isinstance(node, ast.FunctionDef):
                 has_schema = any("custom_op" in ast.unparse(each) for each in node.decorator_list)
-                for function in (each for each in ast.walk(node) if isinstance(each, ast.FunctionDef)):
-                    for argument in () if has_schema else (*function.args.args, *filter(None, [function.args.vararg])):
-                        argument.annotation = None
-                    function.returns = function.returns if has_schema else None
-                sources[node.name] = ast.unparse(node) + "\n"
+                sources[node.name] = ast.unparse(node if has_schema else _Unannotated().visit(node)) + "\n"
             elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
                 sources[next(reversed(sources))] += ast.unparse(node) + "\n"
     return sources

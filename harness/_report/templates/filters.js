@@ -25,11 +25,14 @@ function showFilters(filters) {
 }
 
 // A word must start where a word of the text does, so that "hang" does not find "unchanged".
+// In the name of an operation it may be spelled as in a user's code, such as F.mse_loss.
 function searchWords(filters) {
-  return filters.q.split(/\s+/).filter(Boolean).map((word) => {
-    const bare = word.replace(/^torch\.distributed\./, "dist.").replace(/^(torch|tensor|f)\.(?=.)/i, "");
-    return new RegExp(`(?<![\\p{L}\\p{N}])${bare.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")}`, "iu");
-  });
+  const starting = (word) => new RegExp(`(?<![\\p{L}\\p{N}])${word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")}`, "iu");
+  return filters.q.split(/\s+/).filter(Boolean).map((typed) => ({
+    word: starting(typed),
+    name: starting(typed.replace(/^torch\.distributed\./, "dist.").replace(/^(torch|tensor|f)\.(?=.)/i, "")),
+    digest: typed.match(/[0-9a-f]{12}$/)?.[0],
+  }));
 }
 
 const isWanted = (wanted, value) => (wanted.endsWith(".*") ? value.startsWith(wanted.slice(0, -1)) : value === wanted);
@@ -58,10 +61,10 @@ function matchingRows(data, filters) {
     else if (name === "pass") tests.push(test("fired", (names) => names.split(" ").includes(wanted)));
     else tests.push(test(name, (value) => isWanted(wanted, value)));
   }
-  for (const word of searchWords(filters)) {
-    const places = ["op", "ops", "mode", "verdict", "dtype", "shapes", "options", "message"].map((name) => test(name, (text) => word.test(text)));
+  for (const { word, name, digest } of searchWords(filters)) {
+    const places = ["mode", "verdict", "dtype", "shapes", "options", "message"].map((column) => test(column, (text) => word.test(text)));
+    places.push(...["op", "ops"].map((column) => test(column, (text) => name.test(text))));
     places.push(test("finding", (id) => word.test(`${id} ${byId.get(id)?.title ?? ""}`)));
-    const digest = word.source.match(/[0-9a-f]{12}$/)?.[0];
     tests.push((row) => (digest && digests[row] === digest) || places.some((has) => has(row)));
   }
   return columns.op.codes.map((_, row) => row).filter((row) => tests.every((passes) => passes(row)));
@@ -72,7 +75,7 @@ function matchingFindings({ columns, findings }, filters, rows) {
   const hit = new Set(rows.map((row) => columns.finding.values[columns.finding.codes[row]]));
   const words = searchWords(filters);
   const holds = (finding, name, wanted) => {
-    if (name === "q") return words.every((word) => word.test(finding.text));
+    if (name === "q") return words.every((each) => each.word.test(finding.text) || each.name.test(finding.op[0]));
     return [finding[name === "finding" ? "id" : name]].flat().some((value) => isWanted(wanted, value));
   };
   const chosen = Object.entries(filters).filter(([, wanted]) => wanted);
