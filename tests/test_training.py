@@ -57,7 +57,7 @@ def test_agreeing_on_no_gradient_is_no_pass(eager):
 
 
 def test_verdicts_come_first_and_a_users_mistake_gets_no_issue_draft(eager):
-    verdicts, _, rest = eager.out.partition("Looking for the causes, for at most 60 s.")
+    verdicts, _, rest = eager.out.partition("Looking for the causes, for at most 600 s.")
     assert all(f" {name}, eager, 2 ranks" in verdicts for name in files.RIGHT | files.WRONG)
     assert (eager.code, rest.count("\nNEW "), (eager.folder / "issues").exists()) == (1, len(files.WRONG), False)
     assert "mixed_precision" in finding(eager, "undeclared_precision")["whose"]
