@@ -149,16 +149,17 @@ def test_wrong_values_excuse_no_later_error(family, aspect, known):
     assert (matcher.explain_consequence(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
 
 
-def test_drafts_that_explain_nothing_are_not_tried_in_every_order(family):
+@pytest.mark.parametrize("is_draft", [True, False])
+def test_cures_that_explain_nothing_are_not_tried_in_every_order(family, is_draft):
     options = {"before": "add", "after": "scale", "layout": "stepped", "reduce": "max", "group": "last"}
     subject = family.subject(Case((Call("dist.all_reduce", (3,), options),), 3, "int64"))
     loose = {"traits": [], "predicts": {}, "fix": ""}
-    drafts = [STEPPED.model_copy(update={**loose, "trigger": [name]}) for name in (*options, "dtype", "shape")]
+    entries = [STEPPED.model_copy(update={**loose, "trigger": [name]}) for name in (*options, "dtype", "shape")]
     trials = []
     executor = SimpleNamespace(trial=lambda subject, mode, rigour: trials.append(subject) or wrong())
-    matcher = Matcher(executor, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: True)
-    assert matcher.explain(Failure(subject, "eager", wrong()), drafts).entries == ()
-    assert len(drafts) < len(trials) < 30
+    matcher = Matcher(executor, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: is_draft)
+    assert matcher.explain(Failure(subject, "eager", wrong()), entries).entries == ()
+    assert len(entries) < len(trials) < 30
 
 
 def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):

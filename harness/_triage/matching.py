@@ -16,7 +16,8 @@ from harness._triage.known import Entry
 from harness._triage.predictions import comes_true
 from harness._trials.executor import Executor
 
-# Drafts can be chained in any order, and only save a shrink. Past this many cures, the shrink is cheaper.
+# Cures can be chained in any order, and each order ends in much the same case. Past this many, a shrink is cheaper than
+# another order or another draft.
 _MOST_CURES = 20
 _FEW_CALLS = 3  # a graph of so many compiles in about a second
 
@@ -93,6 +94,8 @@ class Matcher:
                 return Account(failure, (entry, *inner.entries))
             undecided += inner.undecided
             rests += [inner.rest] if not inner.entries and not self._is_draft(entry) else []
+            if rests and self._cures.applied > _MOST_CURES:
+                break
         return Account(rests[0] if rests else failure, (), tuple(undecided))
 
     def _beneath_steps(self, entry: Entry, failure: Failure, entries: Sequence[Entry]) -> Account | None:
