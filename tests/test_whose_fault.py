@@ -206,9 +206,10 @@ def test_a_case_file_names_any_importable_function(tmp_path):
     for name in ("mylib.ops", "_off", "absent"):
         (cases / f"case{name.replace('.', '_')}.py").write_text(CASE.format(name))
     # With no time at all, each operation still gets a case in which data crosses between ranks.
-    flags = ["--cases", cases, "--modes=eager", "--world-sizes=2", "--budget=0.001"]
-    done = conform("run", *flags, out=tmp_path / "run", cwd=tmp_path)
-    assert {each["op"] for each in done.new.values()} == {"_off.gather_sum"}, done.out + done.err
+    flags = ["--cases", cases, "--world-sizes=2", "--budget=0.001"]
+    for mode in ("aot_eager", "eager"):
+        done = conform("run", *flags, f"--modes={mode}", out=tmp_path / mode, cwd=tmp_path)
+        assert {each["op"] for each in done.new.values()} == {"_off.gather_sum"}, done.out + done.err
     assert "pass" in verdicts(done, "mylib.ops.gather_sum")
     assert "the workers cannot import absent.gather_sum" in done.err
     (tmp_path / "far").mkdir()

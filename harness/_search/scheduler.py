@@ -5,7 +5,7 @@ A compile goes to the candidate that adds most for its cost, once it has run in 
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -28,6 +28,7 @@ from harness._settings import Plan
 from harness._triage.clock import Clock
 
 _MOST_PASSED_OVER = 60  # foreseen refusals in a row; then the backend takes next to nothing of this operation
+_MOST_OWED = 20  # turns past an item's time, to come by a case that could show a fault
 
 
 @dataclass(eq=False)
@@ -82,18 +83,28 @@ class Scheduler:
             yield from (Turn(subject, mode) for subject in plain for mode in plan.modes)
             return
         search = self._search(item, space)
-        for mode in self._shares.modes(item):
+        told = yield from self._taken(item, search, self._shares.modes(item))
+        # A budget may leave an item one case, and an empty or invalid one would pass whatever torch does.
+        for _ in range(_MOST_OWED if plan.budget and size > 1 else 0):
+            told = told or (yield from self._taken(item, search, plan.modes[:1]))
+
+    def _taken(self, item: Item, search: "_AnySearch", modes: Iterable[str]) -> Generator[Turn, None, bool]:
+        """Gives whether a case ran that could show a fault."""
+        told = False
+        for mode in modes:
             started, key = self._clock.searching(), (effort(item.target), mode)
             for turn in search.screen() if mode == EAGER else search.compile(mode, self._backend.reuses_graphs):
                 yield turn
-                self._shares.ran[size] += bool(turn.judgement and turn.judgement.tried)
+                self._shares.ran[item.world_size] += bool(turn.judgement and turn.judgement.tried)
+                told |= bool(turn.judgement and turn.subject.telling)
                 if turn.after and self._clock.out_of_time():
                     break
             self._shares.spent[key] = self._shares.spent.get(key, 0.0) + self._clock.searching() - started
             if search.is_spent(mode):
-                return
+                break
+        return told
 
-    def _search(self, item: Item, space: Space) -> "_Search | RewriteSearch | PlacementSearch":
+    def _search(self, item: Item, space: Space) -> "_AnySearch":
         """Without a budget an item's cases must not depend on which items ran before it, here or elsewhere."""
         plan, family, op = self._plan, self._families[item.family], item.target.op
         if item.pool:
@@ -121,19 +132,16 @@ class _Search:
         self._invalid: dict[frozenset[str], _Candidate] = {}  # that eager has rightly rejected, by what they cover
         self._seen: set[str] = set()
         self._batches = self._barren = self._compiles = 0
-        self._owes_telling_case = bool(plan.budget) and space.world_size > 1
         self._eager = self._eager_cases()
 
     def is_spent(self, mode: str) -> bool:
         return self._barren >= MOST_BARREN_BATCHES and not any(mode in each.obstacles for each in self._candidates)
 
     def screen(self) -> Iterator[Turn]:
-        """One case in eager. Under a budget an item may get no other, so it goes on until one could show a fault."""
+        """One case in eager."""
         for subject in islice(self._eager, _MOST_PASSED_OVER):
             if (yield from self._screened(self._candidate(subject), subject)):
-                self._owes_telling_case &= not subject.telling
-                if not self._owes_telling_case:
-                    return
+                return
         self._barren = MOST_BARREN_BATCHES
 
     def compile(self, mode: str, reuses_graphs: bool) -> Iterator[Turn]:
@@ -226,3 +234,6 @@ class _Search:
             spare_compiles -= bool(turn.judgement and turn.judgement.outcome.compiled_anew)
             if not turn.judgement or turn.judgement.verdict != "pass" or spare_compiles < 0:
                 return
+
+
+_AnySearch = _Search | RewriteSearch | PlacementSearch
