@@ -34,11 +34,11 @@ def classified(frame: pd.DataFrame, findings: Sequence[Finding]) -> pd.DataFrame
     kinds = frame["verdict"].where(frame["verdict"].isin([kind for kind, _, _ in CELL_KINDS]), "new")
     known = frame["finding"].isin([finding.id for finding in findings if finding.state == "known"])
     ops = frame["op"].mask(frame["failed_op"] != "", frame["failed_op"])
-    for finding in findings:  # a folder of an earlier release does not say which call it was
-        unsaid = frame[
-            (frame["finding"] == finding.id) & (frame["failed_op"] == "") & (frame["family"] == "collective")
-        ]
-        ops.loc[unsaid.index[[finding.op in own.split() for own in unsaid["ops"]]]] = finding.op
+    # A folder of an earlier release does not say which call it was.
+    op_of = {finding.id: finding.op for finding in findings}
+    unsaid = frame[frame["finding"].isin(op_of) & (frame["failed_op"] == "") & (frame["family"] == "collective")]
+    blamed = unsaid["finding"].astype(object).map(op_of)
+    ops.update(blamed[[op in own.split() for op, own in zip(blamed, unsaid["ops"], strict=True)]])
     return frame.assign(op=ops, kind=kinds.mask(frame["finding"].notna(), "new").mask(known, "known"))
 
 

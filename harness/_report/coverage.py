@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from harness._report.placements import Row, placement_rows
+from harness._report.wording import first_few
 from harness._store.records import Finding, Note, Reach
 
 _MOST_NAMED = 45  # operations, for one reason
@@ -18,11 +19,14 @@ class Coverage:
     graph_breaks: pd.DataFrame
     unknown: pd.DataFrame
     blinded: pd.DataFrame
-    blinded_share: float
     drawn: int  # cases, with those left to a witness
     compiled: pd.DataFrame  # by operation: how many of its traits have run compiled, and which have not
     passes: pd.DataFrame
     by_minimal_case: list[Finding]  # known faults for which there is no better evidence
+
+    @property
+    def blinded_share(self) -> float:
+        return float(self.blinded.sum(numeric_only=True).sum() / max(1, self.drawn))
 
 
 def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding], notes: Sequence[Note]) -> Coverage:
@@ -39,7 +43,6 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
         graph_breaks=_reasons(frame[kinds == "graph-break"]),
         unknown=_reasons(frame[kinds == "unknown"]),
         blinded=blinded.rename_axis("known fault").reset_index(),
-        blinded_share=float(blinded.to_numpy().sum() / drawn) if drawn else 0.0,
         drawn=drawn,
         compiled=_compiled([Reach.model_validate(note.data) for note in notes if note.kind == "coverage"]),
         passes=pass_table(frame, kinds),
@@ -83,5 +86,4 @@ def _reasons(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _named(ops: "pd.Series[str]") -> str:
-    names = sorted(set(ops))
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return first_few(sorted(set(ops)), _MOST_NAMED)

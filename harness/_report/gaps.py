@@ -1,12 +1,12 @@
 """The largest things that a run says nothing about, as sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import pandas as pd
 
 from harness._modes import MODES
 from harness._report.coverage import Coverage
-from harness._report.wording import plural
+from harness._report.wording import first_few, plural
 
 _MOST_GAPS, _MOST_NAMED = 10, 8
 _Gap = tuple[float, str]  # the share that it leaves out, of whatever it counts
@@ -25,7 +25,7 @@ def _of_operations(frame: pd.DataFrame) -> Iterator[_Gap]:
             rows = judged[judged["mode"] == mode]
             missing = sorted(ops.difference(*(each.split() for each in rows["ops"].unique())))
             text = f"{len(missing)} of {len(ops)} {noun} had no case that could show a fault in {mode}"
-            yield len(missing) / len(ops), f"{text}: {_some(missing)}."
+            yield len(missing) / len(ops), f"{text}: {first_few(missing, _MOST_NAMED)}."
 
 
 def _of_the_compiler(coverage: Coverage) -> Iterator[_Gap]:
@@ -35,7 +35,8 @@ def _of_the_compiler(coverage: Coverage) -> Iterator[_Gap]:
         yield missing / max(1, total), f"{missing:,} of {total:,} options, dtypes and sizes never ran compiled."
     if not (passes := coverage.passes).empty:
         idle = list(passes.loc[passes["graphs changed"] == 0, "pass"])
-        yield len(idle) / len(passes), f"{len(idle)} of {len(passes)} passes tried changed no graph: {_some(idle)}."
+        text = f"{len(idle)} of {len(passes)} passes tried changed no graph"
+        yield len(idle) / len(passes), f"{text}: {first_few(idle, _MOST_NAMED)}."
 
 
 def _of_cases(coverage: Coverage) -> Iterator[_Gap]:
@@ -51,7 +52,3 @@ def _of_cases(coverage: Coverage) -> Iterator[_Gap]:
     ):
         for reason, count, _ in reasons.itertuples(index=False):
             yield count / coverage.drawn, f"{plural(count, 'case')} {what}: {reason}"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)

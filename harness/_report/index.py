@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from harness._modes import VERDICTS
 from harness._report.diff import Diff, compare_runs, diff_markdown, diff_page
 from harness._report.markdown import table
-from harness._report.pages import TEMPLATES
+from harness._report.pages import TEMPLATES, is_in_night
 from harness._report.wording import markdown, plural, verdict_sentence
 from harness._store import writer
 from harness._store.reader import StoredRun
@@ -87,7 +87,7 @@ def write_diff(old: StoredRun, new: StoredRun, folder: Path) -> Diff:
     diff = compare_runs(old, new)
     writer.write(folder / "diff.md", diff_markdown(diff))
     reports = (link(stored.folder / "report.html", folder) for stored in (old, new))
-    writer.write(folder / "diff.html", diff_page(diff, *reports, in_night=(folder.parent / "night.json").exists()))
+    writer.write(folder / "diff.html", diff_page(diff, *reports, in_night=is_in_night(folder)))
     return diff
 
 
@@ -143,7 +143,7 @@ def write_index(
         )
     writer.write(folder / "index.html", page)
     writer.write(folder / "summary.md", "\n\n".join(parts) + "\n")
-    writer.write(folder / "night.json", night.model_dump_json(indent=2))
+    writer.write(folder / writer.NIGHT, night.model_dump_json(indent=2))
     return night
 
 

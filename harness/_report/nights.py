@@ -10,6 +10,7 @@ from filelock import FileLock
 from harness._errors import ConformError
 from harness._report.build import build_report
 from harness._report.index import Night, Row, RowRecord
+from harness._store import writer
 from harness._store.reader import StoredRun
 
 
@@ -47,7 +48,7 @@ def open_run(folder: Path) -> StoredRun:
 def collect(root: Path, names: Sequence[str]) -> list[Row]:
     """A row for each name, from the nights at any depth under `root`. One that is in none is broken."""
     found: dict[str, tuple[Path, RowRecord]] = {}
-    for folder in sorted(path.parent for path in root.rglob("night.json")):
+    for folder in sorted(path.parent for path in root.rglob(writer.NIGHT)):
         for record in night.rows if (night := _read(folder)) else ():
             if record.name in found and record.name in names:
                 raise ConformError(f"{root} has the row {record.name} twice; give --collect the jobs of one night")
@@ -85,6 +86,6 @@ def _row(folder: Path, record: RowRecord) -> Row:
 
 def _read(folder: Path) -> Night | None:
     try:
-        return Night.model_validate_json((folder / "night.json").read_bytes())
+        return Night.model_validate_json((folder / writer.NIGHT).read_bytes())
     except (OSError, ValueError):
         return None

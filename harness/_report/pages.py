@@ -15,6 +15,7 @@ from harness._report.coverage import Coverage
 from harness._report.gaps import largest_gaps
 from harness._report.steps import grid
 from harness._report.wording import BASES, conditions, plural, printable, run_label, verdict_sentence
+from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -59,13 +60,17 @@ def report_page(
         choices=filter_choices(frame, findings),
         gaps=largest_gaps(frame, coverage),
         conditions=conditions(stored.run),
-        in_night=(stored.folder.parent / "night.json").exists(),
+        in_night=is_in_night(stored.folder),
         repros=repros,
         drafts=drafts,
         replay=lambda name: _replay_command(stored, name),
         cases=packed(frame, findings),
         left_out=max(0, len(frame) - MOST_LISTED),
     )
+
+
+def is_in_night(folder: Path) -> bool:
+    return (folder.parent / writer.NIGHT).exists()
 
 
 def _replay_command(stored: StoredRun, name: str) -> str:

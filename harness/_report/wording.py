@@ -40,6 +40,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def run_label(run: Run) -> str:
     environment = run.environment
     place = environment.get("label") or f"{environment.get('backend')} on {environment.get('device')}"

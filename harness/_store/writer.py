@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from harness._errors import ConformError
 
 RESULTS, SKIPPED, FINDINGS, NOTES = "results.jsonl", "skipped.jsonl", "findings.jsonl", "notes.jsonl"
+NIGHT = "night.json"
 
 
 def create_run_folder(out: str | None) -> Path:
