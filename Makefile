@@ -90,9 +90,7 @@ upgrade: $(READY)
 	$(CONFORM) diff $$out/old $$out/new --out $$out
 
 mutants: $(READY)
-	$(BIN)/python benchmarks/mutants.py --families collective --profile $(PROFILE) $(ARGS)
-	$(BIN)/python benchmarks/pass_mutants.py $(ARGS)
-	$(BIN)/python benchmarks/rule_mutants.py $(ARGS)
+	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
 	$(BIN)/python benchmarks/hiding.py
 	$(BIN)/python benchmarks/training.py mistakes
 	$(BIN)/python benchmarks/training.py alarms

@@ -1,11 +1,7 @@
-"""The mutants in Inductor's passes, scheduler and lowerings, as a --preload file for torch 2.13.
-
-MUTANTS, a list with commas, plants only those.
-"""
+"""The mutants in Inductor's passes, scheduler and lowerings, as a --preload file for torch 2.13."""
 
 import inspect
 import operator
-import os
 from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
@@ -13,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from planting import acts
+from planting import acts, is_chosen
 from torch._inductor import ir, lowering
 from torch._inductor.utils import contains_collective, contains_wait
 from torch._inductor.virtualized import V
@@ -31,7 +27,7 @@ def mutant(blame: str, target: Any) -> Callable[[Function], None]:
 
     def plant(body: Function) -> None:
         name = body.__name__
-        if name not in os.environ.get("MUTANTS", name).split(","):
+        if not is_chosen(name):
             return
         BLAME[name] = blame
 

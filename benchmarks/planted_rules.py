@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from planting import acts
+from planting import acts, is_chosen
 from torch.distributed.tensor import Partial, Replicate, Shard, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OutputSharding
@@ -28,8 +28,9 @@ def replaces(owner: Any, attribute: str) -> Callable[[Function], None]:
             changed = body(original, *arguments, **keywords)
             return original(*arguments, **keywords) if changed is None or not acts(body.__name__) else changed
 
-        NAMES.append(body.__name__)
-        setattr(owner, attribute, mutant)
+        if is_chosen(body.__name__):
+            NAMES.append(body.__name__)
+            setattr(owner, attribute, mutant)
 
     return plant
 

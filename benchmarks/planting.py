@@ -27,6 +27,11 @@ def acts(name: str) -> bool:
     return True
 
 
+def is_chosen(name: str) -> bool:
+    """MUTANTS, a list with commas, plants only those."""
+    return name in os.environ.get("MUTANTS", name).split(",")
+
+
 def after(name: str, method: str, when: Function, harm: Function) -> None:
     """In eager: once the collective is done, `harm` gets its tensors, outputs first."""
 
@@ -39,8 +44,9 @@ def after(name: str, method: str, when: Function, harm: Function) -> None:
         future.set_result([])
         return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
-    NAMES.append(name)
-    patcher.gloo_methods(method.split(), call)
+    if is_chosen(name):
+        NAMES.append(name)
+        patcher.gloo_methods(method.split(), call)
 
 
 def kernel(name: str, op: str, when: Function, change: Function) -> None:
@@ -57,8 +63,9 @@ def kernel(name: str, op: str, when: Function, change: Function) -> None:
                 last.copy_(changed)
         return result
 
-    NAMES.append(name)
-    patcher.kernel(op, call)
+    if is_chosen(name):
+        NAMES.append(name)
+        patcher.kernel(op, call)
 
 
 def traced(name: str, function: str, when: Function, change: Callable[..., Any]) -> None:
@@ -73,8 +80,9 @@ def traced(name: str, function: str, when: Function, change: Callable[..., Any])
 
         return mutant
 
-    NAMES.append(name)
-    patcher.function(function.split(), [], wrap)
+    if is_chosen(name):
+        NAMES.append(name)
+        patcher.function(function.split(), [], wrap)
 
 
 def spoil(tensor: torch.Tensor) -> torch.Tensor:

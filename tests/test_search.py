@@ -153,3 +153,12 @@ def test_pytest_with_xdist_gives_the_same_cases_and_findings(tmp_path):
 @pytest.mark.parametrize(("had", "owed"), [(0, 21), (200, 1), (400, 0)])
 def test_a_world_size_that_fell_behind_is_owed_cases(had, owed):
     assert cases_owed({1: 400, 2: 200, 8: had}, 8, items_left=10) == owed
+
+
+@pytest.mark.slow
+def test_the_count_of_mutants_credits_those_that_the_run_met(tmp_path):
+    command = [sys.executable, ROOT / "benchmarks" / "mutants.py", "--families=collective", "--modes=eager"]
+    command += ["--world-sizes=2", "-k", "dist.broadcast["]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=900).splitlines()
+    fate = {line.split()[0]: line.split()[1] for line in lines}
+    assert (fate["loses_negative_zero"], fate["nan_becomes_zero"]) == ("at", "MISSED:")
