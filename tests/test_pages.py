@@ -134,6 +134,12 @@ def test_each_filter_serves_all_three_and_survives_a_shared_link(page, report, n
     expect(field).to_have_value(value)
 
 
+def test_each_released_key_of_the_address_still_filters(page, report):
+    for key in (ROOT / "tests" / "released" / "report-address.txt").read_text().split():
+        page.goto(f"{report}?{key}=7777")
+        shows(page, "", 0)
+
+
 def test_back_undoes_one_step_at_a_time(page, report):
     page.goto(report)
     search = page.get_by_label("Search")

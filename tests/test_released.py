@@ -125,3 +125,15 @@ def test_a_training_file_its_run_and_an_entry_for_one_load(tmp_path):
     (finding,) = harness.check(RELEASED / "training" / "step.py", modes=["eager"], out=tmp_path / "now")
     assert {"id", "title", "verdict", "modes", "world_size", "message", "whose", "repro", "report"} < {*vars(finding)}
     assert finding.where == ["0.weight"]
+
+
+def test_a_run_with_triggers_and_the_call_that_failed_opens_whole(tmp_path):
+    folder = shutil.copytree(RELEASED / "passes" / "run", tmp_path / "run")
+    stored = StoredRun.open(folder)
+    for name, records in (("results", stored.results()), ("findings", stored.findings())):
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
+        for line, record in zip(lines, records, strict=True):
+            assert json.loads(line).items() <= record.model_dump().items()
+    assert conform("report", folder).code == 0
+    assert "With the avg reduction." in (folder / "report.html").read_text()
+    assert list(harness.load(folder)["failed_op"]) == ["dist.all_reduce", ""]

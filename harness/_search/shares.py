@@ -54,9 +54,8 @@ class Shares:
         """Its part of the run's cases. Rounding running totals gives small shares their turn too."""
         plan, at, alike = self._plan, self._items.index(item), sum(kind(m) == kind(mode) for m in self._plan.modes)
         if item.target.long:
-            return math.ceil(plan.pace * weights.QUICK_LONG[kind(mode)] / len(plan.world_sizes)) * (
-                mode in _modes(item, plan)
-            )
+            graphs = plan.pace * weights.QUICK_LONG[kind(mode)] * _long_part(item.world_size, plan.world_sizes)
+            return math.ceil(graphs) * (mode in _modes(item, plan))
         if item.pool:
             pooled = sum(len(each.pool) for each in self._items)
             each_op = min(weights.QUICK_POOLED[kind(mode)] / pooled, weights.QUICK_MOST[kind(mode)])
@@ -106,19 +105,12 @@ class Shares:
             yield min(modes, key=lambda mode: self.spent.get((key, mode), 0.0) / _time_share(mode, key))
 
     def _weight(self, items: Sequence[Item]) -> float:
-        """A case costs more with each rank, and every world size should get about as many.
-
-        Long programs go mostly to the small sizes: every rank compiles them, and passes do the same at any size.
-        """
+        """A case costs more with each rank, and every world size should get about as many."""
         sizes = self._plan.world_sizes
-        parts: dict[int, float] = {
-            size: 1 / (size if size > 1 else weights.LONE_RANK_AS) ** weights.LONG_FALL for size in sizes
-        }
-        unit: float = weights.LONG_TIME * sum(1 + size for size in sizes) / sum(parts.values())
 
         def weight(item: Item) -> float:
             if item.target.long:
-                return unit * parts[item.world_size]
+                return weights.LONG_TIME * sum(1 + size for size in sizes) * _long_part(item.world_size, sizes)
             if item.pool:
                 crowded = math.pow(min(1.0, weights.MESH_RANKS / item.world_size), weights.LONG_FALL)
                 return (1 + item.world_size) * weights.POOLED_TIME * len(item.pool) * crowded
@@ -140,6 +132,12 @@ def kind(mode: str) -> str:
 
 def effort(target: Target) -> str:
     return "long" if target.long else "pooled" if target.pooled else "traced" if target.traced else "untraced"
+
+
+def _long_part(world_size: int, sizes: Sequence[int]) -> float:
+    """Long programs go mostly to the small sizes: every rank compiles them, and passes do the same at any size."""
+    parts = {size: math.pow(size if size > 1 else weights.LONE_RANK_AS, -weights.LONG_FALL) for size in sizes}
+    return parts[world_size] / sum(parts.values())
 
 
 def _modes(item: Item, plan: Plan) -> list[str]:
