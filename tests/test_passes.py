@@ -147,6 +147,14 @@ def test_a_fault_in_a_graph_that_differs_by_rank_is_not_excused_for_that(dataflo
 
 
 @pytest.mark.slow
+def test_a_pass_that_left_a_send_alone_does_not_excuse_its_wrong_value(dataflow, tmp_path):
+    calls = (REDUCE, (2,)), (REDUCE, (3,)), ("dist.batch_isend_irecv", (2,))
+    case = flow(*calls, bucket_all_reduces="on", compiled_p2p="on")
+    done = rerun(tmp_path, dataflow, [case], "--preload", PLANTED / "in_passes.py")
+    assert blamed_on(done, "compiled_p2p")["verdict"] == "wrong"
+
+
+@pytest.mark.slow
 def test_a_fault_in_an_iterated_gram_product_is_not_excused_by_the_known_ones(dataflow, tmp_path):
     steps = [("gram", 1), ("matmul", 1, 2), ("gram", 3), ("matmul", 3, 4), ("own_chunk", 5)]
     start = Part("input", shape=(2, 3), options={"fill": "bits"}), Part(GATHER, (0,))

@@ -169,9 +169,12 @@ def describes(entry: Entry, failure: Failure) -> bool:
 
 def _could_have_acted(entry: Entry, failure: Failure) -> bool:
     """A wrong value is not the fault of passes that changed nothing. Only a run under Inductor says which did."""
-    judgement = failure.judgement
-    watched = failure.subject.source.long and judgement.verdict == "wrong" and uses_inductor(failure.mode)
-    return not watched or judgement.outcome.fired.keys() >= set(entry.where)
+    subject, judgement = failure.subject, failure.judgement
+    if not (subject.source.long and judgement.verdict == "wrong" and uses_inductor(failure.mode)):
+        return True
+    fired = judgement.outcome.fired.keys()
+    idle = {f"pass={name}" for name, _ in subject.source.passes if name not in fired}
+    return fired >= set(entry.where) and entry.covers_calls([traits - idle for traits in subject.traits])
 
 
 def _covers(entry: Entry, failure: Failure) -> bool:

@@ -75,6 +75,11 @@ def unwritten_broadcast(tensor, *rest):
     return lowering.empty_like(tensor)
 
 
+def sends_zeros(kinds, peers, tags, tensors, group):
+    sent = [lowering.zeros_like(each) if kind == "isend" else each for kind, each in zip(kinds, tensors, strict=True)]
+    return lower_batch(kinds, peers, tags, sent, group)
+
+
 def stores_twice_as_much(kernel, name, index, value, *rest, **keywords):
     """Only vector kernels that store int32."""
     if V.graph.get_dtype(name) == torch.int32:
@@ -84,6 +89,8 @@ def stores_twice_as_much(kernel, name, index, value, *rest, **keywords):
 
 broadcast = torch.ops._c10d_functional.broadcast.default
 lower_broadcast, lowering.lowerings[broadcast] = lowering.lowerings[broadcast], unwritten_broadcast
+if packet := getattr(torch.ops._c10d_functional, "batch_p2p_ops", None):
+    lower_batch, lowering.lowerings[packet.default] = lowering.lowerings[packet.default], sends_zeros
 vector_store, CppVecKernel.store = CppVecKernel.store, stores_twice_as_much
 bucketing.all_gather_merge_fn_to_trace = reversed_results
 find_buckets, bucketing.bucket_all_reduce_by_mb = bucketing.bucket_all_reduce_by_mb, all_in_the_first_group
