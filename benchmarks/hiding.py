@@ -51,8 +51,8 @@ def is_found(entry: Entry, folder: Path) -> bool:
     mode = next(filter(entry.covers_mode, BACKEND.modes))
     store_cases(entry, mode, folder / "cases")
     flags = [f"--cases-from={folder / 'cases'}", f"--modes={mode}"]
-    _, culprits = run_planted("twins.py", folder / "run", flags, {"TWIN": entry.id})
-    return any(culprits.values())
+    traced = run_planted("twins.py", folder / "run", flags, {"TWIN": entry.id})
+    return any(map(traced.acting, traced.new_findings()))
 
 
 def main() -> None:

@@ -80,11 +80,10 @@ def scatter_bucket_ignores_op(act: Function, original: Function, module: Any, *r
         node.update_arg(1, "sum")
     buckets = original(module, *rest, **keywords)
     taken = {node: stated[bucket[0]] for bucket in buckets for node in bucket}
+    harms = any(stated[node] != op for node, op in taken.items()) and act()
     for node in nodes:
-        node.update_arg(1, taken.get(node, stated[node]))
-    if any(stated[node] != op for node, op in taken.items()):
-        act()
-    return buckets
+        node.update_arg(1, taken.get(node, stated[node]) if harms else stated[node])
+    return buckets if harms else original(module, *rest, **keywords)
 
 
 @mutant("bucket_reduce_scatters", f"{_BUCKETING}.reduce_scatter_merge_fn_coalesced")
@@ -97,7 +96,7 @@ def coalesced_scatter_transposes(act: Function, original: Function, inputs: Any,
 
 @mutant("bucket_all_reduces", f"{_BUCKETING}.all_reduce_merge_fn_to_trace")
 def reduce_bucket_in_memory_order(act: Function, original: Function, inputs: Any, *rest: Any) -> Any:
-    flipped = [each.dim() == 2 and not each.is_contiguous() and each.t().is_contiguous() for each in inputs]
+    flipped = [each.dim() == 2 and not each.is_contiguous() and each.stride() == (1, len(each)) for each in inputs]
     if any(flipped) and act():
         inputs = [each.t().reshape(each.shape) if flip else each for each, flip in zip(inputs, flipped, strict=True)]
     return original(inputs, *rest)
@@ -117,8 +116,8 @@ def reduce_bucket_ignores_group(act: Function, original: Function, module: Any, 
 def dedup_takes_a_difference(act: Function, original: Function, module: Any) -> None:
     for node in calls(module.graph, aten.sub.Tensor):
         sources = [getattr(each, "args", ())[:1] for each in node.args]
-        if all(each and getattr(each[0], "target", None) is c10d.reduce_scatter_tensor.default for each in sources):
-            act()
+        targets = {getattr(each[0], "target", None) if each else None for each in sources}
+        if targets == {c10d.reduce_scatter_tensor.default} and act():
             node.target = aten.add.Tensor
     original(module)
 
@@ -134,8 +133,8 @@ def ddp_fusion_forgets_to_divide(act: Function, original: Function, *arguments: 
 @mutant("decompose_collectives", f"{_FX}.decomp_comms._insert_all_reduce_wait")
 def gram_matrix_takes_the_max(act: Function, original: Function, *arguments: Any) -> Any:
     wait = original(*arguments)
-    act()
-    wait.args[0].update_arg(1, "max")
+    if act():
+        wait.args[0].update_arg(1, "max")
     return wait
 
 
@@ -200,9 +199,9 @@ def recomputed_gather_keeps_one_shard(
 @mutant("compiled_p2p", c10d.batch_p2p_ops.default)
 def batch_sends_a_stale_copy(act: Function, original: Function, ops: Any, peers: Any, tags: Any, *rest: Any) -> Any:
     tensors, group = rest
-    act()
-    sent = [lowering.zeros_like(each) if op == "isend" else each for op, each in zip(ops, tensors, strict=True)]
-    return original(ops, peers, tags, sent, group)
+    if act():
+        tensors = [lowering.zeros_like(each) if op == "isend" else each for op, each in zip(ops, tensors, strict=True)]
+    return original(ops, peers, tags, tensors, group)
 
 
 @mutant("", c10d.broadcast.default)
@@ -222,7 +221,8 @@ def second_result_is_not_waited_for(act: Function, original: Function, tensor: A
     source: Any = V.graph.current_node.args[0]
     second = source.target is operator.getitem and source.args[1] == 1
     gathers = second and source.args[0].target is c10d.all_gather_into_tensor_coalesced.default
-    return lowering.empty_like(tensor) if gathers and original(tensor) is not None and act() else original(tensor)
+    waited = original(tensor)
+    return lowering.empty_like(tensor) if gathers and act() else waited
 
 
 @mutant("", "torch._inductor.scheduler.Scheduler.dead_node_elimination")

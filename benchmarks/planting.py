@@ -22,9 +22,10 @@ def program_text() -> str:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def acts(name: str) -> bool:
+    """With MUTANTS_WATCH set it only logs where it would have."""
     with open(os.environ["MUTANT_LOG"], "a") as log:  # noqa: PTH123
         log.write(f"{name} {hashlib.sha256(program_text().encode()).hexdigest()}\n")
-    return True
+    return "MUTANTS_WATCH" not in os.environ
 
 
 def is_chosen(name: str) -> bool:
