@@ -127,6 +127,15 @@ def test_only_a_tensor_that_is_partial_may_be_asked_to_stay_so(dtensors):
         dtensors.subject(dtensor_case("x0.abs().redistribute(placements=to)", (4,), "Pavg", to=("Pavg",)))
 
 
+def test_whole_numbers_that_turn_into_floats_are_held_to_float64_too(dtensors):
+    case = dtensor_case("x0.rad2deg().norm(1)", (20, 20), "S0", dtype="bool")
+    case = replace(case, operands=(replace(case.operands[0], values="1"),))
+    expected = dtensors.subject(case).expected.in_full.at(0, 0)["result"]
+    assert float(expected.value) == pytest.approx(400 * 180 / torch.pi, rel=1e-7)
+    assert expected.atol < 1e-4 * float(expected.value)
+    assert torch.get_default_dtype() == torch.float32
+
+
 def test_the_allowance_follows_the_dtype_and_the_conditioning(dtensors):
     def allowance(code, dtype):
         expected = dtensors.subject(dtensor_case(code, (4,), "S0", dtype=dtype)).expected.in_full.at(0, 0)["result"]

@@ -97,9 +97,15 @@ class Oracle:
 
     @cached_property
     def _precise(self) -> Values:
-        with suppress(Exception):  # it may name a dtype that its operands must have
+        default = torch.get_default_dtype()
+        if not any(each.is_float for each in self._case.operands):  # then it is the default that they promote to
+            torch.set_default_dtype(torch.float64)
+        try:
             return self._run(lambda operand, made: made.double() if operand.is_float else made)
-        return self.values
+        except Exception:  # it may name a dtype that its operands must have
+            return self.values
+        finally:
+            torch.set_default_dtype(default)
 
     def _tensor(self, operand: Operand) -> torch.Tensor:
         if operand not in self._made:
