@@ -218,3 +218,25 @@ def test_the_search_finds_a_rule_unaided_and_a_seed_repeats(tmp_path):
     assert "aten.tanh" in [finding["where"][0] for finding in first.new.values()]
     assert [each["case"] for each in first.results] == [each["case"] for each in second.results]
     assert [2, 2] in [each["spec"]["mesh"] for each in first.results]
+
+
+KILLS_THE_FIRST_AUDIT = """
+import linecache, os, pathlib
+from torch.distributed.tensor import DTensor
+from_local, killed = DTensor.from_local, pathlib.Path({!r})
+def after_a_blow(*arguments, **keywords):
+    if "most=" in "".join(linecache.getlines("case.py")) and not killed.exists():
+        killed.touch()
+        os.kill(os.getpid(), 9)
+    return from_local(*arguments, **keywords)
+DTensor.from_local = staticmethod(after_a_blow)
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_killed_during_an_audit_makes_no_known_fault_new(tmp_path):
+    (preload := tmp_path / "blow.py").write_text(KILLS_THE_FIRST_AUDIT.format(str(tmp_path / "killed")))
+    flags = ["--families=dtensor", "--modes=eager", "-k", "dtensor-batch-norm-no-channels", "--preload", preload]
+    done = conform("run", *flags, out=tmp_path / "run")
+    assert (tmp_path / "killed").exists()
+    assert {name: each["state"] for name, each in done.findings.items()} == {"dtensor-batch-norm-no-channels": "known"}

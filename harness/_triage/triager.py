@@ -77,7 +77,8 @@ class Triager:
         if not (failure := self._steps.clearest(self._families[seen.subject.family], seen)):
             return None
         owners = self._steps.owners(failure)
-        if failure.judgement.verdict == "error" and not (owners and all(entry for _, entry in owners)):
+        # A worker that is killed during an audit hides the step, and so the entry that has it.
+        if not (owners and all(entry for _, entry in owners)):
             owners = self._steps.owners(failure, patient=True)
         entries = [entry for _, entry in owners if entry]
         cured = self._steps.with_fixes(entries, failure)
