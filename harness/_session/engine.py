@@ -13,6 +13,7 @@ from harness._search.foresight import Foresight
 from harness._search.turn import Turn
 from harness._session.checks import Checks
 from harness._session.journal import Journal
+from harness._session.memory import Memory
 from harness._settings import Plan
 from harness._store.records import Note
 from harness._triage.clock import Clock
@@ -43,11 +44,13 @@ class Engine:
         self.foresight = Foresight(plan, self.executor, families, self.known)
         self.triager = Triager(plan, self.executor, families, self.known, self.clock, say)
         self.checks = Checks(plan, self.executor, self.journal, self.known, self.triager.dossiers)
+        self._memory = Memory()
         self._leads: list[Failure] = []
         self._noted_sizes: set[int] = set()
 
     def run(self, search: Iterable[Turn]) -> None:
         for turn in search:
+            self._memory.tidy()
             started = self.clock.searching()
             turn.judgement = self.check(turn.subject, turn.mode, after=turn.after)
             turn.seconds = self.clock.searching() - started

@@ -1,6 +1,5 @@
 """Collection: each task is a pytest item, and running it is running the task."""
 
-import gc
 import math
 import os
 import time
@@ -25,10 +24,8 @@ from harness._settings import Plan
 from harness._store.records import Note
 from harness._triage.known import load_known
 from harness._weights import REFUSAL_SURVEY
-from harness._worker import heap
 
 _PRUNING_SECONDS = 300
-_OBJECTS_PER_COLLECTION = 10_000  # at the default of 700, a tenth of the time for drawing goes to collecting
 
 
 class Workload:
@@ -50,9 +47,6 @@ class Workload:
     def attach(self, plan: Plan, terminal: Terminal, pool: Pool | None = None) -> None:
         self.plan, self._say = plan, terminal.say
         torch.set_num_threads(1)  # the oracle's idle threads would spin on the workers' cores
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        heap.reuse_large_blocks()
         slot = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % plan.jobs
         self._engine = Engine(plan, self._families, self._entries, slot, terminal.say, pool)
 

@@ -18,6 +18,12 @@ def reuse_large_blocks() -> None:
     _set(_M_TRIM_THRESHOLD, 96 << 20)
 
 
+def return_free_pages() -> None:
+    """Tensors are aligned, and the holes that they leave are seldom filled again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def poison_new_memory(on: bool) -> None:
     """A buffer that is read before it is written would else often hold the right values, from the run before."""
     _set(_M_PERTURB, _POISON if on else 0)
