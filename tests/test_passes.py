@@ -155,6 +155,15 @@ def test_a_pass_that_left_a_send_alone_does_not_excuse_its_wrong_value(dataflow,
 
 
 @pytest.mark.slow
+def test_a_cure_that_takes_the_wrong_send_away_does_not_excuse_it(dataflow, tmp_path):
+    """The reordering fires, and the send makes the ranks' graphs differ. But a lone call cannot be out of step."""
+    case = flow((SCATTER, (2,)), ("dist.batch_isend_irecv", (2,)), reorder_for_overlap="on", compiled_p2p="on")
+    done = rerun(tmp_path, dataflow, [case], "--preload", PLANTED / "in_passes.py")
+    assert "reorder_for_overlap" in {name for each in done.results for name in each["fired"]}
+    assert blamed_on(done, "compiled_p2p")["verdict"] == "wrong"
+
+
+@pytest.mark.slow
 def test_a_fault_in_an_iterated_gram_product_is_not_excused_by_the_known_ones(dataflow, tmp_path):
     steps = [("gram", 1), ("matmul", 1, 2), ("gram", 3), ("matmul", 3, 4), ("own_chunk", 5)]
     start = Part("input", shape=(2, 3), options={"fill": "bits"}), Part(GATHER, (0,))

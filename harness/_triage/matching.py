@@ -77,7 +77,7 @@ class Matcher:
             cured = self._cures.apply(entry, failure, patch_only=foretold or not described)
             allies = [e for e in suspects if e is entry or (entry.patch and e.patch == entry.patch)]
             if cured is None:
-                known = foretold or (None if entry.has_cure else self._without_cure(entry, failure))
+                known = foretold or self._without_cure(entry, failure)
                 if known:
                     return Account(failure, (entry,))
                 undecided += [entry] if known is None else []
@@ -133,6 +133,8 @@ class Matcher:
         return account if new else None
 
     def _without_cure(self, entry: Entry, failure: Failure) -> bool | None:
+        if entry.has_cure:  # it gave no answer, so nothing is excused; but a wrong prediction rules the entry out
+            return False if self._predicts(entry, failure) is False else None
         if self._is_draft(entry):
             return True
         if not _excuse([entry], failure):
