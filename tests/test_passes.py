@@ -164,6 +164,15 @@ def test_a_cure_that_takes_the_wrong_send_away_does_not_excuse_it(dataflow, tmp_
 
 
 @pytest.mark.slow
+def test_an_all_reduce_of_unlike_layouts_does_not_excuse_another_with_the_same_cure(dataflow, tmp_path):
+    witness = next(entry.witness for entry in ENTRIES if entry.id == "dataflow-fallback-inplace-layouts")
+    beside = Part("input", shape=(3, 3)), Part("matmul", (3, 3)), Part(REDUCE, (4,)), Part("sub", (5, 4))
+    case = replace(witness, parts=(*witness.parts, *beside))
+    done = rerun(tmp_path, dataflow, [case], "--preload", PLANTED / "in_reinplacing.py")
+    assert " @ " in blamed_on(done, "inplace_collectives")["program"]
+
+
+@pytest.mark.slow
 def test_a_fault_in_an_iterated_gram_product_is_not_excused_by_the_known_ones(dataflow, tmp_path):
     steps = [("gram", 1), ("matmul", 1, 2), ("gram", 3), ("matmul", 3, 4), ("own_chunk", 5)]
     start = Part("input", shape=(2, 3), options={"fill": "bits"}), Part(GATHER, (0,))
