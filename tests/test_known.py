@@ -32,6 +32,24 @@ def test_each_entry_has_a_witness_and_a_remedy(entry, family, dataflow, dtensors
     assert entry.seen_on or entry.unconfirmed
 
 
+NOT_TORCHS_WORDS = [  # of CPython 3.10 to 3.14, and of the maths libraries
+    "is an empty sequence",
+    "argument is empty",
+    "has no attribute",
+    "by zero",
+    "index out of range",
+    "unhashable",
+    "local variable",
+    "MKL",
+    "cuFFT",
+    "CUBLAS",
+]
+
+
+def test_no_entry_quotes_python_or_a_maths_library():
+    assert [(entry.id, words) for entry in ENTRIES for words in NOT_TORCHS_WORDS if words in entry.error] == []
+
+
 def test_the_findings_page_is_current():
     assert (ROOT / "docs" / "findings.md").read_text() == findings_doc(ENTRIES), "run `make docs`"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from harness._judge.compare import Mismatch, compare
 from harness._judge.distributed import with_wholes
-from harness._judge.errors import full_text, headline, is_broken_code, is_deliberate, raised
+from harness._judge.errors import first_error, full_text, headline, is_broken_code, is_deliberate, raised
 from harness._judge.order import out_of_step
 from harness._judge.reference import is_result
 from harness._modes import CUDA_GRAPHS, Verdict
@@ -55,6 +55,11 @@ class Judgement:
         """What kinds of value are wrong. A gradient computed from a wrong result is no symptom of its own."""
         roles = {mismatch.role for mismatch in self.mismatches}
         return roles - {"gradient"} if "result" in roles else roles
+
+    def says(self, pattern: str) -> bool:
+        """Whether the pattern finds its message, or the type and function of its innermost exception."""
+        error = first_error(self.outcome)
+        return any(re.search(pattern, text) for text in (self.detail, error["origin"] if error else self.detail))
 
     @property
     def signature(self) -> str:

@@ -1,6 +1,5 @@
 """Decides whether entries account for a failure. Looking like a known fault only makes an entry a suspect."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -164,7 +163,7 @@ def describes(entry: Entry, failure: Failure) -> bool:
         judgement.verdict in entry.verdicts
         and _covers(entry, failure)
         and _could_have_acted(entry, failure)
-        and (judgement.verdict in ("wrong", "hang", "accepted") or bool(re.search(entry.error, judgement.detail)))
+        and (judgement.verdict in ("wrong", "hang", "accepted") or judgement.says(entry.error))
         and (not (entry.symptoms and judgement.symptoms) or not judgement.symptoms.isdisjoint(entry.symptoms))
     )
 

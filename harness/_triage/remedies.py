@@ -1,6 +1,5 @@
 """Tries the cures of known.toml on a user's file. One that mends it names the fault, and excuses nothing."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -79,7 +78,7 @@ class Remedies:
         if entry.fix:
             return entry.covers_mode(mode) or (entry.covers_mode(EAGER) and not eager_is_right)
         fired = judgement.verdict != "wrong" or judgement.outcome.fired.keys() >= set(entry.where)
-        worded = judgement.verdict != "error" or bool(re.search(entry.error, judgement.detail))
+        worded = judgement.verdict != "error" or judgement.says(entry.error)
         return entry.covers_mode(mode) and judgement.verdict in entry.verdicts and fired and worded
 
     def _patches(self, suspects: Sequence[Entry]) -> Iterator[Patch]:
@@ -129,7 +128,7 @@ class Remedies:
         mode, seen = next(iter(faults.items()))
         return (
             seen.verdict in entry.verdicts,
-            seen.verdict == "error" and bool(re.search(entry.error, seen.detail)),
+            seen.verdict == "error" and seen.says(entry.error),
             entry.covers_mode(mode),
             any(_names(entry, kind) for kind, line in called if line in lines or not lines),
         )

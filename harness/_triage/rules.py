@@ -41,7 +41,7 @@ def covers(entry: Entry, step: Step, failure: Failure) -> bool:
     if not entry.covers_calls(failure.subject.traits):
         return False
     if step.harm == "raises":
-        return "error" in entry.verdicts and bool(re.search(entry.error, failure.judgement.detail))
+        return "error" in entry.verdicts and failure.judgement.says(entry.error)
     return (failure.judgement.verdict if step.harm == "stalls" else "wrong") in entry.verdicts
 
 

@@ -10,7 +10,6 @@ import resource
 import sys
 import threading
 import time
-import traceback
 import types
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -28,15 +27,14 @@ from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
 from harness._worker.planning import PLANNING, TooManyStrategies
-from harness._worker.user_lines import innermost, users_line
+from harness._worker.raised import describe
+from harness._worker.user_lines import users_line
 from harness._worker.user_probes import PROBES, graph_breaks
 from harness._worker.watching import Watcher
 
 _counter = threading.local()
 _watcher, _batches = Watcher(), KernelBatches()  # one each, as there is one compiler in the process
 _MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
-# Frames that every call passes through, and so say nothing about where it failed.
-_PLUMBING = ("_ops.py", "c10d_logger.py", "typing_extensions.py", "eval_frame.py", "external_utils.py")
 
 
 def count_graph_runs() -> None:
@@ -146,7 +144,7 @@ class Runner:
                     reply["status"] = "setup"
             reply["status"] = "returned"
         except (Exception, SystemExit, TooManyStrategies) as error:
-            reply["error"], self._loaded = _describe(error), None
+            reply["error"], self._loaded = describe(error), None
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
         reply["compiles"], reply["replays"] = _counter.compiles, _counter.replays
         reply["breaks"] = graph_breaks() if request["path"] and request["compile"] else []
@@ -257,17 +255,3 @@ def _snapshot(value: Any) -> Any:
     if data.dtype == torch.bool and data.device.type != "xla":
         data = data.view(torch.uint8)  # a copy as bool would turn a stray byte 2 into 1
     return data.clone(memory_format=torch.contiguous_format), str(value.dtype), value.stride()
-
-
-def _describe(error: BaseException) -> wire.Raised:
-    frames = list(getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__))
-    inside = [f for f in frames if "/torch" in f.filename and not f.filename.endswith(_PLUMBING)]
-    classes = {cls.__name__ for cls in type(error).__mro__}
-    return {
-        "type": type(error).__name__,
-        "message": str(error)[:6000] or (frames[-1].line or ""),
-        "where": f"{Path(inside[-1].filename).name}:{inside[-1].name}" if inside else "",
-        "line": innermost(frames),
-        "traceback": "".join(traceback.format_exception(error))[-6000:],
-        "from_tracing": bool(classes & {"Unsupported", "UserError"}),
-    }

@@ -80,6 +80,8 @@ class Raised(TypedDict):
     type: str
     message: str
     where: str  # the innermost Python function of torch that the call reached
+    origin: str  # the innermost exception of those that wrap each other, as "TYPE in FUNCTION"
+    worded_by: str  # the version of Python, if its message may be the interpreter's and not torch's
     line: str  # the user's, as file:line
     traceback: str
     from_tracing: bool  # Dynamo gave up, so the program may still run with graph breaks

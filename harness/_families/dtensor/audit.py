@@ -152,6 +152,7 @@ def _described(step: Mapping[str, Any], harm: str, everyone: Sequence[Mapping[st
         traits |= {"nan" for each in operands for part in each if part.isnan().any()}
         first = torch.cat([part.flatten() for part in operands[0]])
         traits |= {"repeats"} if not first.is_complex() and len(first.unique()) < len(first) else set()
+    traits |= {"complex_number" for each in tree_leaves((arguments, keywords)) if isinstance(each, complex)}
     given = [own.get(each.name) for own in everyone for each in tree_leaves(gives[0]) if isinstance(each, _Kept)]
     traits |= {"infinite" for part in given if isinstance(part, torch.Tensor) and not part.isfinite().all()}
     with suppress(AttributeError):
