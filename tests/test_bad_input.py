@@ -13,6 +13,8 @@ from harness._cli.main import main
         ("run --modes openxla", "does not exist on gloo"),
         ("run --frobnicate", "--frobnicate"),
         ("run -k no_such_op", "selects nothing"),
+        ("run -k dtensor.tom", "selects nothing"),  # it is only in the name of dtensor.toml
+        ("run -k (barrier)or(all_gahter)", "'all_gahter' selects nothing; did you mean all_gather?"),
         ("run -k (", "selects nothing"),
         ("run --python /no/python", "/no/python"),
         ("run --python /bin/true", "could not load torch"),

@@ -204,13 +204,6 @@ def test_the_fixes_break_nothing_on_an_older_torch(dtensors, tmp_path):
 
 
 @pytest.mark.slow
-def test_k_does_not_match_the_suffix_of_a_case_file(tmp_path):
-    flags = ["--families", "dtensor", "-k", "dtensor.tom or dtensor.tanh", "--modes", "eager", "--world-sizes", "2"]
-    done = conform("run", *flags, "--python", UNDER_TEST, out=tmp_path / "run")
-    assert {each["op"] for each in done.results} == {"dtensor.tanh"}
-
-
-@pytest.mark.slow
 def test_the_search_finds_a_rule_unaided_and_a_seed_repeats(tmp_path):
     flags = ["--families", "dtensor", "-k", "dtensor.tanh", "--modes", "eager", "--world-sizes", "2,4"]
     flags += ["--python", UNDER_TEST, "--preload", PLANTED / "on_dtensors.py"]

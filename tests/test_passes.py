@@ -246,7 +246,7 @@ def test_check_takes_config_and_a_hang_says_where_the_ranks_part(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--passes=dedup_reduce_scatters", "the pass dedup_reduce_scatters changed no graph"),
+        ("--passes=dedup_reduce_scatters", "the pass dedup_reduce_scatters was not tested: it changed no graph"),
         ("--passes=bucket", "--passes has no pass 'bucket'"),
         pytest.param("--config=torch._inductor.config.bukcet=1", "bukcet", marks=pytest.mark.slow),
         pytest.param("--config=torch._inductor.config.dce=no", "'no' is a string", marks=pytest.mark.slow),

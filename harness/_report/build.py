@@ -10,6 +10,7 @@ from harness._report.coverage import measure
 from harness._report.exports import junit_xml, results_csv
 from harness._report.markdown import issue_draft, summary
 from harness._report.pages import report_page
+from harness._report.untested import untested
 from harness._report.wording import UNTRIAGED
 from harness._store import writer
 from harness._store.reader import StoredRun
@@ -18,7 +19,8 @@ from harness._store.table import to_frame
 
 
 def build_report(stored: StoredRun) -> None:
-    frame, findings = to_frame(stored.results()), stored.findings()
+    results, findings = to_frame(stored.results()), stored.findings()
+    frame = classified(results, findings)
     _settle(stored, frame, findings)
     folder = stored.folder
     writer.write(folder / "run.json", stored.run.model_dump_json(indent=2))
@@ -31,8 +33,7 @@ def build_report(stored: StoredRun) -> None:
         if finding.state != "fixed" and finding.upstream:
             drafts[finding.id] = f"issues/{finding.id}.md"
             writer.write(folder / drafts[finding.id], issue_draft(stored, finding))
-    writer.write(folder / "results.csv", results_csv(frame))
-    frame = classified(frame, findings)
+    writer.write(folder / "results.csv", results_csv(results))
     coverage = measure(frame, to_frame(stored.skipped()), findings, stored.notes())
     writer.write(folder / "junit.xml", junit_xml(stored.run, frame, findings))
     writer.write(folder / "summary.md", summary(stored, findings, coverage))
@@ -60,13 +61,14 @@ def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> 
     untriaged = frame["finding"].isna() & frame["verdict"].isin(["wrong", "error", "accepted", "hang", "crash"])
     if untriaged.any():
         run.problems = list(dict.fromkeys([*run.problems, UNTRIAGED]))
+    if run.status == "complete" and not run.settings.get("shard"):  # another shard may have tested them
+        lacking = untested(run, frame, notes)
+        run.untested = list(lacking)
+        run.problems = list(
+            dict.fromkeys([*run.problems, *(f"{n} was not tested: {why}" for n, why in lacking.items())])
+        )
     if run.status == "complete" and not any(run.counts[v] for v in VERDICTS if v != "unsupported"):
         run.problems = run.problems or ["no case could run here; see the reasons under Not covered"]
-    if run.status == "complete" and not run.settings.get("shard"):  # another shard may have fired them
-        fired = set(" ".join(frame["fired"]).split())
-        idle = [name for name in run.settings.get("passes") or () if name not in fired]
-        remedy = "changed no graph; see docs/passes.md for what it needs"
-        run.problems = list(dict.fromkeys([*run.problems, *(f"the pass {name} {remedy}" for name in idle)]))
     incomplete = run.status != "complete" or run.problems or run.counts["unknown"]
     if run.status != "running":
         run.exit_code = 1 if any(finding.state == "new" for finding in findings) else 2 if incomplete else 0

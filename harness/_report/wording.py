@@ -74,6 +74,8 @@ def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:
     sentence = f"{head} on {run_label(run)}" + (f" ({', '.join(others)})" if others else "")
     if run.status != "complete":
         return f"{sentence}, but the run {'failed' if run.status == 'failed' else 'did not finish'}."
+    if run.untested:
+        return f"{sentence}, but nothing was judged of {first_few(run.untested, 6)}."
     if unknown := run.counts.get("unknown"):
         return f"{sentence}, but {plural(unknown, 'result')} could not be judged."
     return f"{sentence}, but not all that was asked could run." if run.problems else f"{sentence}."

@@ -55,13 +55,13 @@ class Shares:
         plan, at, alike = self._plan, self._items.index(item), sum(kind(m) == kind(mode) for m in self._plan.modes)
         if item.target.long:
             graphs = plan.pace * weights.QUICK_LONG[kind(mode)] * _long_part(item.world_size, plan.world_sizes)
-            return math.ceil(graphs) * (mode in _modes(item, plan))
+            return math.ceil(graphs) * (mode in modes_for(item, plan))
         if item.pool:
             pooled = sum(len(each.pool) for each in self._items)
             each_op = min(weights.QUICK_POOLED[kind(mode)] / pooled, weights.QUICK_MOST[kind(mode)])
             before = sum(len(each.pool) for each in self._items[:at])
             ends = [round(plan.pace * each_op * ops) for ops in (before, before + len(item.pool))]
-            return (ends[1] - ends[0]) * (mode in _modes(item, plan))
+            return (ends[1] - ends[0]) * (mode in modes_for(item, plan))
         parts = [
             {"long": 0.0, "pooled": 0.0, "traced": 1.0}.get(effort(e.target), weights.UNTRACED[kind(mode)])
             for e in self._items
@@ -100,7 +100,7 @@ class Shares:
         yield from takewhile(lambda _: within(1), self._by_shares(item))
 
     def _by_shares(self, item: Item) -> Iterator[str]:
-        key, modes = effort(item.target), _modes(item, self._plan)
+        key, modes = effort(item.target), modes_for(item, self._plan)
         while True:
             yield min(modes, key=lambda mode: self.spent.get((key, mode), 0.0) / _time_share(mode, key))
 
@@ -140,10 +140,10 @@ def _long_part(world_size: int, sizes: Sequence[int]) -> float:
     return parts[world_size] / sum(parts.values())
 
 
-def _modes(item: Item, plan: Plan) -> list[str]:
+def modes_for(item: Item, plan: Plan) -> list[str]:
     """A long program brings its own reordering passes, and each case that it compiles runs in eager first."""
     spare = {EAGER} if item.target.long else set()
-    if "inductor" in plan.modes and (item.target.long or item.pool):  # a DTensor case has too little to reorder
+    if "inductor" in plan.modes and (item.target.long or item.target.pooled):  # DTensor's have little to reorder
         spare.add("inductor_reorder")
     return [mode for mode in plan.modes if mode not in spare] or plan.modes
 

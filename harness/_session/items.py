@@ -17,8 +17,9 @@ from harness._modes import EAGER
 from harness._run.pool import Pool
 from harness._search.scheduler import Scheduler, survey_refusals
 from harness._search.shares import Item
+from harness._session.asked import asked_of, check_spelling
 from harness._session.engine import Engine
-from harness._session.tasks import Task, list_tasks, pooled
+from harness._session.tasks import Task, list_tasks, listed_as, pooled
 from harness._session.terminal import Terminal
 from harness._settings import Plan
 from harness._store.records import Note
@@ -36,6 +37,7 @@ class Workload:
         self._families = {name: family(Path(plan.cases)) for name, family in FAMILIES.items()}
         self._entries = load_known(Path(plan.known)) if plan.known else []
         self.tasks = list_tasks(plan, self._families, self._entries)
+        check_spelling(plan, self.tasks, self._families, [entry.id for entry in self._entries])
         self._engine: Engine | None = None
         self._scheduler: Scheduler | None = None
         self._items: list[Item] = []
@@ -54,9 +56,7 @@ class Workload:
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
         others = yield
         if file_path.resolve() in {task.path for task in self.tasks}:
-            # -k reads this name too, and `dtensor.t` is in `dtensor.toml`.
-            name = file_path.name.removesuffix(".toml")
-            return [TaskFile.from_parent(parent, path=file_path, name=name, workload=self)]
+            return [TaskFile.from_parent(parent, path=file_path, name=listed_as(file_path), workload=self)]
         return others
 
     @pytest.hookimpl(trylast=True)
@@ -64,6 +64,9 @@ class Workload:
         """Witnesses first, then by world size: a change of size costs new workers."""
         order = {task.name: at for at, task in enumerate(self.tasks)}
         items.sort(key=lambda item: order.get(item.name, -1))
+        if self._engine:
+            for asked in asked_of(self.plan, [item.task for item in items if isinstance(item, TaskItem)]):
+                self._engine.journal.note(Note(kind="asked", data=asked))
         items[:] = self._with_pools(items)
         ours = [item for item in items if isinstance(item, TaskItem)]
         self._items = [item.task.work for item in ours if isinstance(item.task.work, Item)]
@@ -106,6 +109,7 @@ class Workload:
         assert engine is not None
         journal = engine.journal
         journal.hit.clear()
+        journal.asked = task.asked
         if time.monotonic() >= self._next_pruning:
             prune_compile_caches()
             self._next_pruning = time.monotonic() + _PRUNING_SECONDS

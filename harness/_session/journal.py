@@ -17,6 +17,7 @@ class Journal:
         self._folder, self._families, self._passes_on = folder, families, passes_on
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
+        self.asked = True  # whether the current item is a part of what the run was asked to test
 
     def note(self, note: Note) -> None:
         writer.append(self._folder, writer.NOTES, note)
@@ -67,6 +68,7 @@ class Journal:
             placed=self._families[subject.family].placed(subject.case),
             breaks=judgement.outcome.breaks,
             errors=by_layer(judgement.measures),
+            asked=self.asked,
             spec=subject.spec,
         )
         writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

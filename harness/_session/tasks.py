@@ -36,10 +36,21 @@ class Task:
     label: str
     work: Item | Callable[[Engine], object]
     path: Path = ANCHOR
+    asked: bool = True  # False for a known fault's example and a carried finding, which come with a search
 
     @property
     def name(self) -> str:
         return f"{self.op}[{self.label}]"
+
+    @property
+    def keywords(self) -> tuple[str, str]:
+        """What -k reads."""
+        return self.name, listed_as(self.path)
+
+
+def listed_as(path: Path) -> str:
+    """`-k dtensor.t` must not select all that is in `dtensor.toml`."""
+    return path.name.removesuffix(".toml")
 
 
 def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list[Task]:
@@ -75,17 +86,17 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
             "choose another family, or at least 2 ranks on cpu or cuda"
         )
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
-    # An earlier run's new findings, so that one does not vanish just because the seed changed.
-    tasks = [
-        Task(f.op, f"carried-{f.id}", partial(run_given, finding_cases(f, f.modes), True), paths[f.family, f.op])
-        for f in (StoredRun.open(options.carry).findings() if options.carry else ())
-        if f.state == "new" and (f.family, f.op) in paths
-    ]
+    # An earlier run's new findings, so that one does not vanish just because the seed or the budget changed.
+    tasks = []
+    for f in StoredRun.open(options.carry).findings() if options.carry else ():
+        if f.state == "new" and ((f.family, f.op) in paths or (f.family in chosen and f.family == Trainings.name)):
+            work = partial(run_given, finding_cases(f, f.modes), True)
+            tasks.append(Task(f.op, f"carried-{f.id}", work, paths.get((f.family, f.op), ANCHOR), False))
     for entry in entries:
         searched_here = any(name == entry.family for name, _ in targets)
         if searched_here and entry.covers_place(plan) and any(map(entry.covers_mode, plan.modes)):
             op = _witness(entry, families, plan).op
-            tasks.append(Task(op, entry.id, partial(run_witness, entry), paths.get((entry.family, op), ANCHOR)))
+            tasks.append(Task(op, entry.id, partial(run_witness, entry), paths.get((entry.family, op), ANCHOR), False))
     return [*tasks, *(Task(op, label, work) for op, label, work in plans)] + [
         Task(op, f"world{size}", Item(name, target, size), paths[name, op])
         for size in plan.world_sizes

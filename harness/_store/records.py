@@ -58,6 +58,7 @@ class Result(BaseModel):
     placed: list[str] = []  # the kinds of placement that a call on DTensors met
     breaks: list[str] = []  # of the graph, in a user's file
     errors: list[Error] = []
+    asked: bool = True  # False if it ran only as a known fault's example, or for a carried finding
     spec: dict[str, Any]
 
     def model_post_init(self, _: object) -> None:
@@ -147,9 +148,17 @@ class Note(BaseModel):
     A result that triage has `revised` takes the place of the first one when the run ends.
     """
 
-    kind: Literal["problem", "notice", "workers", "unmatched", "examined", "coverage", "revised"]
+    kind: Literal["problem", "notice", "workers", "unmatched", "examined", "coverage", "revised", "asked"]
     text: str = ""
     data: Any = None
+
+
+class Asked(BaseModel):
+    """The `data` of a note on what was asked: some judged result must have one of these under `key`."""
+
+    key: Literal["mode", "family", "op"]
+    name: str
+    among: list[str]
 
 
 class Reach(BaseModel):
@@ -172,5 +181,6 @@ class Run(BaseModel):
     environment: dict[str, Any]
     settings: dict[str, Any] = {}
     problems: list[str] = []
+    untested: list[str] = []  # the modes, families, operations and passes that were asked for and not judged
     notices: list[str] = []
     unmatched: list[str] = []  # entries of known.toml that applied and matched nothing

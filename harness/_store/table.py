@@ -9,7 +9,7 @@ import pandas as pd
 from harness._store.reader import StoredRun
 from harness._store.records import Result
 
-_LATER = ("failed_op", "ops")  # after the columns of earlier releases, for sheets that go by position
+_LATER = ("failed_op", "ops", "asked")  # after the columns of earlier releases, for sheets that go by position
 _LISTS = ("passes", "fired", "placed")
 _FIELDS = [name for name in Result.model_fields if name not in ("spec", "breaks", "errors", *_LISTS, *_LATER)]
 
@@ -20,7 +20,7 @@ def to_frame(results: Iterable[Result]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*_FIELDS, "shapes", "options", *_LISTS, *_LATER])
 
 
-def _summary(result: Result) -> tuple[str, ...]:
+def _summary(result: Result) -> tuple[object, ...]:
     calls, operands = result.spec.get("calls", []), result.spec.get("operands", [])
     shapes = " ".join(f"({','.join(map(str, each['shape']))})" for each in operands or calls)
     options = (f"{name}={value}" for part in (*calls, result.spec) for name, value in part.get("options", {}).items())
@@ -28,7 +28,7 @@ def _summary(result: Result) -> tuple[str, ...]:
     placements = (f"x{at}={','.join(each['placements'])}" for at, each in enumerate(operands))
     lists = [*options, *passes, *placements], result.passes, result.fired, result.placed
     ops = result.ops or dict.fromkeys(call["op"] for call in calls if "op" in call) or [result.op]
-    return shapes, *map(" ".join, lists), result.failed_op, " ".join(ops)
+    return shapes, *map(" ".join, lists), result.failed_op, " ".join(ops), result.asked
 
 
 def load(run: str | Path) -> pd.DataFrame:
