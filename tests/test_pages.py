@@ -1,6 +1,7 @@
 """The pages in Chromium, on a night that has new, known, fixed, flaky and incomplete results."""
 
 import shutil
+from collections import Counter
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -102,8 +103,10 @@ def report(night):
 def shows(page, findings, cases):
     expect(page.locator("#case-count")).to_contain_text(f"of {cases} matching")
     assert {each.get_attribute("id") for each in page.locator(".finding:visible").all()} == set(findings.split())
-    cells = page.locator("#heat-map button").all()
-    assert sum(int(cell.get_attribute("aria-label").rpartition(" ")[2]) for cell in cells) == cases
+    totals = Counter()  # a program is in the row of each of its calls
+    for cell in page.locator("#heat-map button").all():
+        totals[cell.get_attribute("data-op")] += int(cell.get_attribute("aria-label").rpartition(" ")[2])
+    assert max(totals.values(), default=0) <= cases <= totals.total()
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,7 @@ def shows(page, findings, cases):
         ("state", "fixed", "mended", 0),
         ("verdict", "wrong", "input bucket", 2),
         ("family", "dataflow", "bucket", 1),
-        ("op", GATHER, "gather input", 3),
+        ("op", GATHER, "gather input bucket", 4),
         ("mode", "aot_eager", "gather", 2),
         ("pass", "bucket_all_gathers", "bucket", 1),
         ("q", "hang", "race", 1),
@@ -145,7 +148,7 @@ def test_back_undoes_one_step_at_a_time(page, report):
     search = page.get_by_label("Search")
     search.press_sequentially("gather raises")
     shows(page, "gather", 2)
-    page.locator('#heat-map [data-mode="eager"]').click()
+    page.locator(f'#heat-map [data-op="{GATHER}"][data-mode="eager"]').click()
     shows(page, "gather", 1)
     page.get_by_role("link", name="All runs").click()
     page.go_back()
@@ -218,9 +221,14 @@ def test_a_flaky_finding_and_a_cut_run_say_so_at_a_glance(page, night, report):
 def test_the_heat_map_marks_the_call_that_failed_and_is_one_tab_stop(page, report):
     page.goto(report)
     expect(page.locator(f'#heat-map [data-op="{BARRIER}"]')).to_have_class(["pass"] * 3)
+    expect(page.locator(f'#heat-map [data-op="{BARRIER}"][data-mode="eager"]')).to_have_text("✓ 1/2")
     expect(page.locator('#heat-map button[tabindex="0"]')).to_have_count(1)
     page.locator('#heat-map button[tabindex="0"]').focus()
-    for key, cell in (("ArrowDown", f"{BARRIER}, inductor"), ("ArrowLeft", f"{BARRIER}, aot_eager")):
+    for key, cell in (
+        ("ArrowDown", f"{GATHER}, inductor"),
+        ("ArrowDown", f"{BARRIER}, inductor"),
+        ("ArrowLeft", f"{BARRIER}, aot_eager"),
+    ):
         page.keyboard.press(key)
         assert page.locator(":focus").get_attribute("aria-label").startswith(cell)
     page.keyboard.press("Tab")
@@ -237,7 +245,7 @@ def test_the_heat_map_counts_the_cases_that_are_not_listed(page, tmp_path, monke
     monkeypatch.setattr(case_data, "MOST_LISTED", 6)
     page.goto((stored(tmp_path / "run", FINDINGS).folder / "report.html").as_uri())
     expect(page.locator("#case-count")).to_contain_text("of 6 matching")
-    expect(page.locator(f'#heat-map [data-op="{BROADCAST}"]')).to_have_text("✕ 1/31")
+    expect(page.locator(f'#heat-map [data-op="{BROADCAST}"][data-mode="eager"]')).to_have_text("✕ 1/31")
 
 
 def test_not_covered_leads_with_the_largest_gap_in_titles(page, report):
@@ -258,6 +266,18 @@ def test_a_released_run_is_readable_on_a_phone(page, tmp_path):
     page.locator("#heat-map button").last.scroll_into_view_if_needed()
     expect(page.locator("#heat-map thead")).to_be_in_viewport()
     expect(page.get_by_label("Search")).to_be_in_viewport()
+
+
+def test_a_long_program_that_fails_counts_for_the_call_that_it_blames_and_is_shown_for_the_others(page, tmp_path):
+    run = stored(tmp_path / "run", ["bucket"])
+    long = next(each for each in run.results() if each.finding)
+    blaming = {"case": "dataflow-0", "ops": [GATHER, BROADCAST], "failed_op": BROADCAST}
+    writer.append(run.folder, writer.RESULTS, long.model_copy(update=blaming))
+    build_report(run)
+    for op, cases, cell in ((GATHER, 2, "◇ 2"), (BROADCAST, 1, "✕ 1"), ("dataflow", 2, "✕ 2")):
+        page.goto(f"{(run.folder / 'report.html').as_uri()}?op={op}&mode=inductor")
+        shows(page, "bucket", cases)
+        expect(page.locator("#heat-map button")).to_have_text(cell)
 
 
 @pytest.mark.slow

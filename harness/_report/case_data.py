@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from harness._modes import MODES, VERDICTS
-from harness._report.cells import CELL_KINDS
+from harness._report.cells import CELL_KINDS, ELSEWHERE
 from harness._report.wording import printable
 from harness._store.records import Finding
 
@@ -65,7 +65,7 @@ def packed(frame: pd.DataFrame, findings: Sequence[Finding]) -> str:
         "digests": [case.rpartition("-")[2] for case in listed["case"]],
         "weights": rest["weight"].tolist(),
         "findings": [_facts(finding) for finding in findings],
-        "kinds": CELL_KINDS,
+        "kinds": (*CELL_KINDS, ELSEWHERE),
         "modes": MODES,
     }
     return base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()

@@ -18,6 +18,8 @@ CELL_KINDS: tuple[Kind, ...] = (
     ("graph-break", "≈", "right, with graph breaks"),
     ("unsupported", "∅", "unsupported"),
 )
+# For the calls of a failing program that are not blamed.
+ELSEWHERE: Kind = ("elsewhere", "◇", "failed in another call, or in a pass")
 
 
 @dataclass(frozen=True)

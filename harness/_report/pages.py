@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from harness._report import placements
 from harness._report.case_data import MOST_LISTED, filter_choices, packed
-from harness._report.cells import CELL_KINDS
+from harness._report.cells import CELL_KINDS, ELSEWHERE
 from harness._report.coverage import Coverage
 from harness._report.gaps import largest_gaps
 from harness._report.steps import grid
@@ -51,7 +51,7 @@ def report_page(
         findings=findings,
         hits=frame["finding"].value_counts().to_dict(),
         coverage=coverage,
-        kinds=CELL_KINDS,
+        kinds=(*CELL_KINDS, ELSEWHERE),
         placed=placements,
         grid=grid,
         new={finding.id for finding in findings if finding.state == "new"},

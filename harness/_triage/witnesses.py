@@ -35,16 +35,17 @@ class KnownFaults:
         return not any(entry is known for known in self.in_force)
 
     def failed_op(self, finding: str, failure: Failure) -> str:
-        """Of a program of several collectives, the one that the finding is about. A pass's fault has none."""
+        """Of a program of several collectives, the call that is blamed: the one that the finding is about, or else
+        the one that made the first wrong value. A pass that raises or hangs may have none."""
         subject, ops = failure.subject, failure.subject.expected.ops
         if subject.operations == [subject.op] or subject.expected.sharded:
             return ""
         makers = [at for each in failure.judgement.mismatches[:1] for at in each.makers]
         for entry in (each for each in (*self.in_force, *self.drafts) if each.id == finding):
-            of_a_pass = subject.source.long and entry.family == subject.family
-            if not of_a_pass and (covered := entry.covered_calls(subject.traits)):
+            covered = entry.covered_calls(subject.traits)
+            if covered and (entry.ops != [subject.family] or any(each.startswith("op=") for each in entry.traits)):
                 return ops[next((at for at in makers if at in covered), max(covered))]
-        return ""
+        return ops[makers[0]] if makers else ops[0] if len(subject.operations) == 1 else ""
 
     def witness(self, entry: Entry) -> Subject:
         case, sizes = entry.witness, self._plan.world_sizes

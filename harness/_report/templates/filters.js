@@ -39,11 +39,14 @@ const isWanted = (wanted, value) => (wanted.endsWith(".*") ? value.startsWith(wa
 
 const valueAt = ({ columns }, row) => (name) => columns[name].values[columns[name].codes[row]];
 
-// A program that passed counts for each collective in it, and any other only for the one at fault.
-function countsFor(value) {
-  const others = value("kind") === "pass" && value("family") !== "dtensor" ? value("ops").split(" ") : [];
-  return others.includes(value("op")) ? others : [value("op"), ...others];
+// A program is shown for each collective in it, and a long one for `dataflow` too.
+function shownFor(value) {
+  if (value("family") === "dtensor") return [value("op")];
+  return [...new Set([value("op"), ...value("ops").split(" "), ...(value("family") === "dataflow" ? ["dataflow"] : [])])];
 }
+
+// Its failure counts only for the call that is blamed, and a long program's also for `dataflow`.
+const kindFor = (value, op) => (value("finding") && op !== value("op") && op !== value("family") ? "elsewhere" : value("kind"));
 
 function matchingRows(data, filters) {
   const { columns, digests, findings } = data;
@@ -57,7 +60,7 @@ function matchingRows(data, filters) {
   for (const [name, wanted] of Object.entries(filters)) {
     if (!wanted || name === "q") continue;
     if (name === "state") tests.push(test("finding", (id) => byId.get(id)?.state[0] === wanted));
-    else if (name === "op") tests.push((row) => countsFor(valueAt(data, row)).some((op) => isWanted(wanted, op)));
+    else if (name === "op") tests.push((row) => shownFor(valueAt(data, row)).some((op) => isWanted(wanted, op)));
     else if (name === "pass") tests.push(test("fired", (names) => names.split(" ").includes(wanted)));
     else tests.push(test(name, (value) => isWanted(wanted, value)));
   }

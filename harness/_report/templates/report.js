@@ -21,13 +21,14 @@ function countCells(data, filters, rows) {
   const [cells, columns] = [new Map(), new Map()];
   for (const row of rows) {
     const value = valueAt(data, row);
-    const ops = value("family") === "dtensor" ? ["dtensor.*"] : countsFor(value).filter((op) => !filters.op || isWanted(filters.op, op));
+    const ops = value("family") === "dtensor" ? ["dtensor.*"] : shownFor(value).filter((op) => !filters.op || isWanted(filters.op, op));
     const column = `${value("mode")} ${value("size")}`;
     if (!columns.has(column)) columns.set(column, [value("mode"), value("size")]);
     for (const op of ops) {
       if (!cells.has(op)) cells.set(op, {});
       const counts = (cells.get(op)[column] ??= {});
-      counts[value("kind")] = (counts[value("kind")] ?? 0) + (data.weights[row - data.digests.length] ?? 1);
+      const kind = value("family") === "dtensor" ? value("kind") : kindFor(value, op);
+      counts[kind] = (counts[kind] ?? 0) + (data.weights[row - data.digests.length] ?? 1);
     }
   }
   const place = ([mode, size]) => data.modes.indexOf(mode) * 1000 + Number(size);
