@@ -41,7 +41,8 @@ def store_cases(entry: Entry, mode: str, folder: Path) -> None:
     run = Run(seed=0, status="complete", environment={"device": "cpu"})
     writer.write(folder / "run.json", run.model_dump_json())
     for subject in (family.subject(entry.witness), *covered):
-        facts = {"case": subject.id, "op": op, "world_size": 2, "spec": subject.spec, "dynamic": "", "dtype": ""}
+        facts = {"case": subject.id, "op": op, "world_size": subject.world_size, "spec": subject.spec}
+        facts |= {"dynamic": "", "dtype": ""}
         writer.append(
             folder, writer.RESULTS, Result.model_validate({**facts, "mode": mode, "verdict": "pass", "seconds": 0})
         )

@@ -21,6 +21,7 @@ PROFILES = {
     "nightly": Profile(tuple(range(1, 9)), seed=None, budget=3600),
 }
 DOCTOR_LIMIT = 420
+MAX_WORLD_SIZE = 64
 STEPS = 3
 TRAINING_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
@@ -31,6 +32,14 @@ def shipped_cases() -> Path:
 
 def shipped_plans() -> Path:
     return _shipped("_llama", "examples/llama")
+
+
+def shipped_plan(stored: str) -> Path | None:
+    """Our copy of a file that a run took from the shipped plans, on any machine and however conform was installed."""
+    path = Path(stored)
+    if not (path.match("harness/_llama/*.py") or path.match("examples/llama/*.py")):
+        return None
+    return next((own for own in shipped_plans().glob("*.py") if own.name == path.name), None)
 
 
 def _shipped(in_wheel: str, in_checkout: str) -> Path:
@@ -67,6 +76,7 @@ class Options:
     known: str | None = None
     cases_from: str | None = None
     carry: str | None = None
+    own_files: list[str] | None = None  # that stand for those of stored cases
     out: str | None = None
     shard: list[int] | None = None
     nnodes: int = 1
@@ -110,7 +120,7 @@ class Plan:
     @property
     def folders(self) -> list[str]:
         """Where the user's own code may be imported from, after all else."""
-        own = self.options.files or self.options.cases or self.options.cases_from
+        own = self.options.files or self.options.cases or self.options.own_files
         return [*[self.cases] * bool(self.options.cases), str(Path.cwd())] if own else []
 
     @classmethod

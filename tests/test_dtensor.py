@@ -1,5 +1,6 @@
 """The dtensor family on real ranks: what gets each verdict, and what must not."""
 
+import shutil
 import sys
 from dataclasses import replace
 
@@ -80,7 +81,11 @@ def planted(dtensors, tmp_path_factory):
     cases = [(each, "eager") for each in (KNOWN, *RIGHT.values(), *FAULTY.values(), *UNSUPPORTED.values(), *others)]
     cases += [(WHEN_TRACED, "aot_eager"), (RIGHT["gradient"], "aot_eager")]
     flags = ["--modes", "eager,aot_eager", "--preload", PLANTED / "on_dtensors.py"]
-    done = rerun(tmp_path_factory.mktemp("dtensor"), dtensors, cases, *flags)
+    folder = tmp_path_factory.mktemp("dtensor")
+    own = shutil.copytree(ROOT / "cases", folder / "own")  # a stored block of code runs only if it is an extra
+    with (own / "dtensor.toml").open("a") as file:
+        file.write(f"[[extra]]\nop = 'own'\ncode = ['''{LEAVES_LOSS_PARALLEL_ON.calls[0].code}''']\nshapes = [[[2]]]\n")
+    done = rerun(folder, dtensors, cases, *flags, "--cases", own)
     results = {(each["case"], each["mode"]): each for each in done.results}
     done.of = lambda case, mode="eager": results[dtensors.subject(case).id, mode]
     return done

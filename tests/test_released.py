@@ -17,7 +17,9 @@ from harness._families.collective.case import Call, Case
 from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
 from harness._families.dtensor.family import DTensors
-from harness._families.training import Trainings
+from harness._families.files import read_all
+from harness._families.stored import Own
+from harness._families.training import Training, Trainings
 from harness._passes import load_passes
 from harness._store.reader import StoredRun
 from harness._triage.known import load_known
@@ -118,7 +120,9 @@ def test_a_dtensor_file_an_entry_for_a_step_and_a_run_load():
 def test_a_training_file_its_run_and_an_entry_for_one_load(tmp_path):
     folder = shutil.copytree(RELEASED / "training" / "run", tmp_path / "run")
     family, (result,) = Trainings(RELEASED / "training"), StoredRun.open(folder).results()
-    assert family.subject(family.load(result.spec)).id == result.case
+    assert family.subject(Training(**result.spec)).id == result.case
+    own = Own(read_all([RELEASED / "training" / "step.py"]))
+    assert family.load(result.spec, own).source == result.spec["source"]
     assert conform("report", folder).code == 0
     assert "never reduced" in (folder / "report.html").read_text()
     assert load_known(RELEASED / "training" / "known.toml")[0].where == ["embed.weight"]

@@ -142,7 +142,8 @@ def test_a_repro_fails_with_the_mistake_and_passes_without(tmp_path):
     assert "the gradient of bias is never reduced" in run_script(repro).stderr
     repro.write_text(script.replace("by_hand(model, bias=", "by_hand(model, other="))
     assert (mended := run_script(repro)).returncode == 0, mended.stderr
-    replayed = conform("replay", done.folder, finding(done, "forgotten")["id"], out=tmp_path / "again")
+    own = ["--file", finding(done, "forgotten")["spec"]["file"]]
+    replayed = conform("replay", done.folder, finding(done, "forgotten")["id"], *own, out=tmp_path / "again")
     assert (replayed.code, list(replayed.findings)) == (1, list(done.findings))
 
 

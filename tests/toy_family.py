@@ -35,6 +35,10 @@ class Chains(GraphFamily):
         kinds = st.lists(st.sampled_from(["double", "sum", "max"]), min_size=3, max_size=6)
         return kinds.map(lambda drawn: chain([*drawn, "sum"], space.world_size))
 
+    def vetted(self, case, own):
+        """Its record is source, which a shipped family would have to check. Only the tests store these."""
+        return case
+
     def meaning(self, call, exchange):
         exchange.reduction = call.reduction
         result = exchange.reduce(exchange.read(call.operands[0]))

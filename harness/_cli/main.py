@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from harness._backends import DEVICES
-from harness._cli.options import Parser, add_check_flags, add_run_flags, duration, to_options
+from harness._cli.options import Parser, add_bisect_flags, add_check_flags, add_run_flags, duration, to_options
 from harness._errors import ConformError
 
 
@@ -48,6 +48,7 @@ def _parser() -> Parser:
     bisect.add_argument("id", metavar="ID")
     bisect.add_argument("--good", required=True, metavar="VERSION")
     bisect.add_argument("--bad", required=True, metavar="VERSION")
+    add_bisect_flags(bisect)
     doctor = command("doctor", "list what can run on this machine")
     doctor.add_argument("--python", metavar="PATH")
     doctor.add_argument("--device", choices=DEVICES, help="only this one; default with --deep: cpu")

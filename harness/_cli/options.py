@@ -69,6 +69,20 @@ def _shard(text: str) -> list[int]:
     return parts
 
 
+def add_file_flag(parser: argparse.ArgumentParser) -> None:
+    text = "your copy of a file that a stored run checked; may be repeated"
+    parser.add_argument("--file", dest="own_files", action="append", metavar="PATH", help=text)
+
+
+def add_bisect_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that name code, which is never taken from a run folder."""
+    text = "as for replay, if the run had it"
+    for flag, value in (("--cases", "DIR"), ("--known", "FILE"), ("--preload", "FILE")):
+        parser.add_argument(flag, metavar=value, help=text)
+    parser.add_argument("--config", type=_setting, action="append", metavar="NAME=VALUE", help=text)
+    add_file_flag(parser)
+
+
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=DEVICES, help="default: cpu")
@@ -99,6 +113,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--known", metavar="FILE", help="default: known.toml beside the case files")
     add("--cases-from", metavar="RUN", help="rerun exactly the cases of a stored run")
     add("--carry", metavar="RUN", help="also replay that run's new findings")
+    add_file_flag(parser)
     add("--out", metavar="DIR", help="default: a new folder in reports/")
     add("--shard", type=_shard, metavar="I/N", help="run part I of N")
     add("--nnodes", type=_count, default=1, metavar="N", help="machines, this one included")

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from hypothesis import reject
 from hypothesis import strategies as st
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from harness._families.stored import NOTHING_OWN, Own, Refused, shown
 from harness._families.subject import Subject
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
@@ -63,6 +65,11 @@ def only_applicable() -> Iterator[None]:
         reject()
 
 
+@cache
+def _reader(record: type) -> TypeAdapter[Any]:
+    return TypeAdapter(record)
+
+
 class Family(ABC, Generic[C]):
     """A kind of program, whose cases are records of type C. See docs/design.md."""
 
@@ -102,9 +109,18 @@ class Family(ABC, Generic[C]):
             if other.id != subject.id:
                 yield replace(other, patch=subject.patch)
 
-    def load(self, spec: Mapping[str, Any]) -> C:
-        case: C = TypeAdapter(self.record).validate_python(spec)
-        return case
+    def load(self, spec: Mapping[str, Any], own: Own = NOTHING_OWN) -> C:
+        """A stored case, which anyone may have written. Raises Refused, or Inapplicable if this torch cannot run it."""
+        try:
+            case: C = _reader(self.record).validate_python(spec)
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise Refused(f"is damaged at {shown(place)}; ask for an unedited folder") from error
+        return self.vetted(case, own)
+
+    def vetted(self, case: C, own: Own) -> C:
+        """Raises Refused unless all of it that becomes source is as this family writes it, or is the user's own."""
+        raise Refused(f"is of the family {self.name}, which cannot tell its own cases from others; search for it again")
 
     # For the search.
 

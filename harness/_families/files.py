@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from harness._errors import ConformError
 from harness._families.base import Family, Space
+from harness._families.stored import Own, Refused, shown
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
@@ -61,10 +62,26 @@ class FileFamily(Family[C]):
 
     def own_files(self, plan: Plan) -> dict[str, str]:
         """The text of this family's files, by path."""
-        sources = {path: read(path) for path in (Path(name).resolve() for name in plan.options.files)}
-        if len({path.stem for path in sources}) < len(sources):
-            raise ConformError("two of these files have the same name, which their results go by; rename one")
-        return {str(path): source for path, source in sources.items() if _kind(path, source) == self.name}
+        sources = read_all(plan.options.files)
+        return {path: source for path, source in sources.items() if _kind(Path(path), source) == self.name}
+
+    def named(self, stored: str, own: Own) -> tuple[str, str]:
+        """The path and the text of the user's file that has a stored one's name. The stored text never runs."""
+        for path, source in own.files.items():
+            if Path(path).name == Path(stored).name and _kind(Path(path), source) == self.name:
+                return path, source
+        raise Refused(
+            f"is of the {self.name} file {shown(stored)}, and a run folder's copy of it never runs; "
+            "if you trust that file, give --file with the path of your copy, under the same name"
+        )
+
+
+def read_all(names: Sequence[str]) -> dict[str, str]:
+    """By path."""
+    sources = {path: read(path) for path in (Path(name).resolve() for name in names)}
+    if len({path.stem for path in sources}) < len(sources):
+        raise ConformError("two of these files have the same name, which their results go by; rename one")
+    return {str(path): source for path, source in sources.items()}
 
 
 def read(path: Path) -> str:

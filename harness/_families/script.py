@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness._errors import TaskError
 from harness._families.files import FileFamily, NoReference, Trial, answers, defines, probed
+from harness._families.stored import Own, check_world_size
 from harness._families.subject import Subject
 from harness._judge.errors import raised
 from harness._judge.reference import allowing_rounding, from_reference, is_result, why_incomparable
@@ -51,6 +52,10 @@ class Scripts(FileFamily[Script]):
     def given(self, plan: Plan) -> Sequence[Script]:
         sources = self.own_files(plan).items()
         return [Script(path, source, size) for size in plan.world_sizes for path, source in sources]
+
+    def vetted(self, case: Script, own: Own) -> Script:
+        check_world_size(case.world_size)
+        return Script(*self.named(case.file, own), case.world_size)
 
     def subject(self, case: Script, adapter: str = _ADAPTER) -> Subject:
         """It expects nothing until it is `referenced`."""

@@ -9,16 +9,19 @@ from typing import Any
 
 from harness._errors import TaskError
 from harness._families.files import FileFamily, Trial, read
+from harness._families.stored import Own, check_world_size, foreign
 from harness._families.subject import Subject
 from harness._judge.errors import headline
 from harness._judge.steps import judge_steps
 from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._program.forms import Expectation, Source
-from harness._settings import Plan, shipped_plans
+from harness._settings import TRAINING_DTYPES, Plan, shipped_plan, shipped_plans
 from harness._training.account import departures
 from harness._training.file import Unjudgeable
 from harness._worker.wire import PEER_GONE
+
+_MOST_STEPS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class Trainings(FileFamily[Training]):
             sizes = [size for size in plan.world_sizes if size in ((4, 8) if path.stem.endswith("_2d") else (2, 4))]
             cases += [Training(str(path), read(path), size, plan.options.steps, "", plan.seed) for size in sizes[:1]]
         return random.Random(plan.seed).sample(cases, len(cases))
+
+    def vetted(self, case: Training, own: Own) -> Training:
+        check_world_size(case.world_size)
+        if case.dtype not in ("", *TRAINING_DTYPES):
+            raise foreign("dtype", case.dtype)
+        if not 0 < case.steps <= _MOST_STEPS:
+            raise foreign("number of steps", case.steps)
+        if path := shipped_plan(case.file):  # a file that the user names comes first
+            own = Own({**own.files, str(path): own.files.get(str(path)) or read(path)})
+        file, source = self.named(case.file, own)
+        return replace(case, file=file, source=source)
 
     def subject(self, case: Training, **task: Any) -> Subject:
         """Its expectation asks only that every step answers. `examine` judges the answers."""

@@ -15,6 +15,7 @@ from harness._report.coverage import Coverage
 from harness._report.gaps import largest_gaps
 from harness._report.steps import grid
 from harness._report.wording import BASES, conditions, plural, printable, run_label, verdict_sentence
+from harness._settings import shipped_plan
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
@@ -63,7 +64,7 @@ def report_page(
         in_night=is_in_night(stored.folder),
         repros=repros,
         drafts=drafts,
-        replay=lambda name: _replay_command(stored, name),
+        replay=lambda name: _replay_command(stored, next(f for f in findings if f.id == name)),
         cases=packed(frame, findings),
         left_out=max(0, len(frame) - MOST_LISTED),
     )
@@ -73,10 +74,13 @@ def is_in_night(folder: Path) -> bool:
     return (folder.parent / writer.NIGHT).exists()
 
 
-def _replay_command(stored: StoredRun, name: str) -> str:
+def _replay_command(stored: StoredRun, finding: Finding) -> str:
     settings = stored.run.settings
     flags = [f"--{flag}" for flag in ("fix", "strict") if settings.get(flag)]
-    flags += [part for flag in ("preload", "known") if settings.get(flag) for part in (f"--{flag}", settings[flag])]
+    for flag in filter(settings.get, ("preload", "cases", "known")):
+        flags += [f"--{flag}", settings[flag]]
+    if finding.family in _OF_FILES and not shipped_plan(file := str(finding.spec.get("file", ""))):
+        flags += ["--file", file]
     flags += [part for setting in settings.get("config") or () for part in ("--config", setting)]
     python = ["--python", stored.run.environment["python"]] if "python" in stored.run.environment else []
-    return shlex.join(["conform", "replay", str(stored.folder), name, *python, *flags])
+    return shlex.join(["conform", "replay", str(stored.folder), finding.id, *python, *flags])

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -18,13 +17,13 @@ from harness._modes import MODES, uses_inductor
 from harness._run.environments import default_interpreter
 from harness._run.machine import compiler_problem
 from harness._run.probe import find_interpreter, probe, relevant_variables
-from harness._settings import DOCTOR_LIMIT, PROFILES, Options, Plan, fresh_seed, shipped_cases
+from harness._session.stored_settings import with_stored_defaults
+from harness._settings import DOCTOR_LIMIT, MAX_WORLD_SIZE, PROFILES, Options, Plan, fresh_seed, shipped_cases
 from harness._store.reader import StoredRun
 from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
 
 OLDEST, NEWEST = (2, 8), (2, 16)
-MAX_WORLD_SIZE = 64
 _TIMEOUT_SECONDS = 10.0
 _BYTES_PER_PROCESS = 500 << 20
 
@@ -32,7 +31,7 @@ _BYTES_PER_PROCESS = 500 << 20
 def make_plan(options: Options) -> Plan:
     started = time.time()
     if options.cases_from:
-        options = _with_stored_defaults(options, StoredRun.open(options.cases_from))
+        options = with_stored_defaults(options, StoredRun.open(options.cases_from))
     device = options.device or "cpu"
     python = find_interpreter(options.python or default_interpreter(device))
     preload = (read_python(Path(options.preload)), str(Path(options.preload).resolve())) if options.preload else None
@@ -86,32 +85,6 @@ def _limit(options: Options) -> float | None:
     if options.files or options.cases_from or options.budget:
         return None
     return DOCTOR_LIMIT if options.doctor else PROFILES[options.profile].limit
-
-
-def _with_stored_defaults(options: Options, stored: StoredRun) -> Options:
-    """Stored cases bring their world sizes and modes. A replay also keeps the run's device, config and case files."""
-    if options.only:
-        found = [f for f in stored.findings() if f.id == options.only]
-        sizes = [f.world_size for f in found] or [r.world_size for r in stored.results() if r.case == options.only]
-        if not sizes:
-            raise ConformError(f"{stored.folder} has no case or finding {options.only}; copy an id from its report")
-        environment = stored.run.environment
-        options = replace(options, config=options.config or stored.run.settings.get("config"))
-        if options.device is None:
-            options = replace(options, device=environment["device"], backend=options.backend or environment["backend"])
-    else:
-        sizes = [result.world_size for result in stored.results()]
-        if not sizes:
-            raise ConformError(f"{stored.folder} holds no results; give --cases-from a run that has some")
-    settings = stored.run.settings
-    same_device = (options.device or "cpu") == stored.run.environment["device"]
-    return replace(
-        options,
-        world_sizes=options.world_sizes or sorted(set(sizes)),
-        modes=options.modes or (settings.get("modes") if same_device else None),
-        cases=options.cases or settings.get("cases"),
-        seed=stored.run.seed if options.seed is None else options.seed,
-    )
 
 
 def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:

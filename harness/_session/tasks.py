@@ -10,6 +10,7 @@ from harness._backends import make_backend
 from harness._errors import ConformError
 from harness._families.files import FileFamily
 from harness._families.registry import Families
+from harness._families.stored import NOTHING_OWN, Own
 from harness._families.subject import Subject
 from harness._families.training import Trainings
 from harness._passes import FILE, load_passes
@@ -17,7 +18,7 @@ from harness._program.nodes import Inapplicable
 from harness._search.shares import Item
 from harness._session.doctor import examinations
 from harness._session.engine import Engine
-from harness._session.given import Given, finding_cases, run_given, stored_cases
+from harness._session.given import Given, check_stored, finding_cases, own_code, run_given, stored_cases
 from harness._session.plans import plan_tasks
 from harness._session.witness import run_witness
 from harness._settings import Plan
@@ -65,17 +66,20 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
             raise ConformError("--dtype casts a training file; a program file makes its own `inputs`, so set it there")
         order = [str(Path(name).resolve()) for name in options.files]
         given.sort(key=lambda subject: (subject.world_size, order.index(subject.source.path)))
-        in_each_mode = [(s, [Given(s.family, s.id, s.spec, mode) for mode in plan.modes]) for s in given]
+        own = Own({subject.case.file: subject.case.source for subject in given})
+        in_each_mode = [(s, [Given(s.family, s.id, s.spec, mode, own=own) for mode in plan.modes]) for s in given]
         return [Task(s.op, f"world{s.world_size}", partial(run_given, runs, True)) for s, runs in in_each_mode]
     if options.doctor:
         return [Task("doctor", name, action) for name, action in examinations(plan, entries)]
     chosen = options.families or families
+    own = own_code(options) if options.cases_from or options.carry else NOTHING_OWN
     if options.cases_from:
-        return [
-            Task(op, f"world{size}", partial(run_given, cases, bool(options.only)))
-            for (size, op), cases in stored_cases(plan, StoredRun.open(options.cases_from)).items()
-            if not options.families or cases[0].family in chosen
-        ]
+        tasks = []
+        for (size, op), cases in stored_cases(plan, StoredRun.open(options.cases_from), own).items():
+            if not options.families or cases[0].family in chosen:
+                check_stored(cases, size, families)
+                tasks.append(Task(op, f"world{size}", partial(run_given, cases, bool(options.only))))
+        return tasks
     targets = {(name, op): target for name in chosen for op, target in families[name].targets.items()}
     if "inductor" not in make_backend(plan.device, plan.backend).modes:
         targets = {key: target for key, target in targets.items() if not (target.long or target.pooled)}
@@ -90,7 +94,7 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     tasks = []
     for f in StoredRun.open(options.carry).findings() if options.carry else ():
         if f.state == "new" and ((f.family, f.op) in paths or (f.family in chosen and f.family == Trainings.name)):
-            work = partial(run_given, finding_cases(f, f.modes), True)
+            work = partial(run_given, finding_cases(f, f.modes, own), True)
             tasks.append(Task(f.op, f"carried-{f.id}", work, paths.get((f.family, f.op), ANCHOR), False))
     for entry in entries:
         searched_here = any(name == entry.family for name, _ in targets)

@@ -13,6 +13,7 @@ from harness._families.collective.operation import Operation
 from harness._families.collective.options import Choices, Picker
 from harness._families.collective.site import Site
 from harness._families.collective.writer import Recorder, Writer
+from harness._families.stored import MOST_ELEMENTS
 from harness._program.emit import compiling_ranks
 from harness._program.graph import Graph, Program, Reader, Variable
 from harness._program.layouts import layouts_for
@@ -20,7 +21,6 @@ from harness._program.nodes import Collective, Inapplicable, Layout, Shape, Tens
 from harness._program.state import Exchange
 from harness._program.values import kind
 
-_MOST_ELEMENTS = 1 << 24
 Catalog = Mapping[str, Operation]
 
 
@@ -39,7 +39,7 @@ def meaning(catalog: Catalog, call: Collective, exchange: Exchange) -> None:
 def build(case: Case, catalog: Catalog, picker: Callable[[int | None], Picker] | None = None) -> Built:
     """Raises Inapplicable. With `picker`, options are drawn and not read; it gets a call's index, or None."""
     ops = [catalog[call.op] for call in case.calls]
-    if any(case.world_size < op.min_size for op in ops) or max(map(prod, case.shapes)) > _MOST_ELEMENTS:
+    if any(case.world_size < op.min_size for op in ops) or max(map(prod, case.shapes)) > MOST_ELEMENTS:
         raise Inapplicable("too few ranks, or too many elements")
     shared = Choices(case.options, picker(None) if picker else None)
     own = [Choices(call.options, picker(at) if picker else None) for at, call in enumerate(case.calls)]
@@ -59,7 +59,7 @@ def build(case: Case, catalog: Catalog, picker: Callable[[int | None], Picker] |
     more = {at: [_grow(shape, at if reuse == "sizes" else 0) for shape in case.shapes] for at in range(1, count)}
     if earlier := str(case.options.get(options.COMPILED_FOR.name, "")):
         shared.take(options.COMPILED_FOR.among(["", earlier]))
-        more[count] = [() if shape == "-" else tuple(map(int, shape.split("x"))) for shape in earlier.split(",")]
+        more[count] = parse_shapes(earlier)
     for at, shapes in more.items() if not any(call.must_reject for call in rounds[0].calls) else ():
         if len(shapes) != len(ops):
             raise Inapplicable("the earlier round was of another program")
@@ -76,6 +76,10 @@ def build(case: Case, catalog: Catalog, picker: Callable[[int | None], Picker] |
 
 def format_shapes(shapes: Sequence[Shape]) -> str:
     return ",".join("x".join(map(str, shape)) or "-" for shape in shapes)
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    return [() if shape == "-" else tuple(map(int, shape.split("x"))) for shape in text.split(",")]
 
 
 def _grow(shape: Shape, by: int) -> Shape:

@@ -1,21 +1,22 @@
 """This family's answers."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from hypothesis import strategies as st
 
 from harness._families.base import Family, Space, Target, only_applicable
 from harness._families.collective import edits, options, strategy, survey
-from harness._families.collective.build import Built, build, format_shapes, meaning
+from harness._families.collective.build import Built, build, format_shapes, meaning, parse_shapes
 from harness._families.collective.case import PLAIN_DTYPE, PLAIN_SHAPE, Case
 from harness._families.collective.catalog import load_catalog
 from harness._families.collective.reach import reach
 from harness._families.collective.variants import vary
+from harness._families.stored import Own, check_dtype, check_shape, check_world_size, foreign
 from harness._families.subject import Subject
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
@@ -25,6 +26,7 @@ from harness._program.semantics import DOCUMENTED, Semantics
 from harness._program.traits import call_traits, dtype_traits, option_trait, size_traits, traits
 
 _MOST_MISSES = 6  # variants in a row that need another function; then its source depends on what is varied
+_SHAPE = r"(-|[0-9]{1,30}(x[0-9]{1,30})*)"
 _USES_OF_A_RESULT = [option.name for option in (options.GRAD, options.AFTER, options.RESULT_VIEW, options.READ)]
 
 
@@ -59,8 +61,18 @@ class Collectives(Family[Case]):
     def smaller(self, case: Case) -> Sequence[Case]:
         return list(edits.removals(case))
 
-    def load(self, spec: Mapping[str, Any]) -> Case:
-        return Case.from_json(spec)
+    def vetted(self, case: Case, own: Own) -> Case:
+        """Its other options only pick among the values on offer."""
+        check_world_size(case.world_size)
+        check_dtype(case.dtype)
+        if not case.calls:
+            raise foreign("calls", [])
+        earlier = str(case.options.get(options.COMPILED_FOR.name, ""))
+        if earlier and not re.fullmatch(rf"{_SHAPE}(,{_SHAPE})*", earlier):
+            raise foreign("earlier shapes", earlier)
+        for shape in (*case.shapes, *(parse_shapes(earlier) if earlier else ())):
+            check_shape(shape, case.world_size)
+        return case
 
     def survey(self, space: Space, seed: int, shared_with: Sequence[int] = ()) -> Iterable[Subject]:
         return self.applicable(survey.survey(self.catalog, space, seed, shared_with))

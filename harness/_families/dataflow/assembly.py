@@ -22,7 +22,7 @@ from harness._program.nodes import Inapplicable, Shape, Statement
 from harness._program.state import State, shares_storage
 
 _PERIOD = 11  # of an input's values: a prime that no size here is a multiple of
-_OWN_OPTIONS = (CHECKPOINT.name, RESULT.name)
+OWN_OPTIONS = (CHECKPOINT.name, RESULT.name)
 # How many nodes, exchanges and by-products there were, the calls in flight, and the waits to come.
 _Mark = tuple[int, int, int, dict[Variable, list[torch.Tensor]], dict[str, Statement]]
 
@@ -179,7 +179,7 @@ class Assembly:
         for result in others:
             self._require_room(result)
         self._by_products += others
-        own = {name: value for name, value in part.options.items() if name in _OWN_OPTIONS}
+        own = {name: value for name, value in part.options.items() if name in OWN_OPTIONS}
         read = set(writer.exchange.operands)
         used = tuple(at for at in part.of if self.values[at].name in read)
         return Part(part.op, used or part.of[:1], origin=part.origin).with_options({**choices.taken, **own}), lead

@@ -11,13 +11,14 @@ from harness._errors import ConformError
 from harness._families.base import Family, Space, Target, only_applicable
 from harness._families.collective.catalog import load_catalog
 from harness._families.dataflow import traits as own_traits
-from harness._families.dataflow.assembly import Assembly
+from harness._families.dataflow.assembly import OWN_OPTIONS, Assembly
 from harness._families.dataflow.edits import Editor, ancestors_of_calls
 from harness._families.dataflow.flow import INPUT, Flow, Part
 from harness._families.dataflow.motifs import MOTIFS
 from harness._families.dataflow.steps import STEPS
 from harness._families.dataflow.strategy import flows
 from harness._families.dataflow.survey import survey
+from harness._families.stored import Own, check_dtype, check_shape, check_words, check_world_size, foreign
 from harness._families.subject import Subject
 from harness._passes import FILE, OFF, load_passes
 from harness._program.emit import emit
@@ -84,6 +85,21 @@ class Dataflow(Family[Flow]):
         expected = replace(expectation(program, states), in_step=True)
         spec, dtype = _ADAPTER.dump_python(case, mode="json", exclude_defaults=True), assemblies[0].dtype(0)
         return Subject(self.name, case, spec, self.name, source, expected, found, dtype)
+
+    def vetted(self, case: Flow, own: Own) -> Flow:
+        """A call's other options only pick among the values on offer, and so do the passes."""
+        check_world_size(case.world_size)
+        check_words(case.options)
+        if not isinstance(odd_rank := case.options.get("odd_rank", 0), int):
+            raise foreign("odd rank", odd_rank)
+        for part in case.parts:
+            check_shape(part.shape, case.world_size)
+            check_words(
+                {name: value for name, value in part.options.items() if not part.is_call or name in OWN_OPTIONS}
+            )
+            if not part.is_call:
+                check_dtype(part.options.get("dtype", "float32"))
+        return case
 
     def _assembled(self, case: Flow, round_: int = 0) -> Assembly:
         traced = [op for name, variant in case.passes.items() if variant != OFF for op in self._passes[name].traces]

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from harness._families.base import Family, Space, Target
-from harness._families.dtensor import edits, placements
+from harness._families.dtensor import edits, placements, stored
 from harness._families.dtensor.case import PREFIX, Call, Case
 from harness._families.dtensor.catalog import FILE, Catalog, load_catalog
 from harness._families.dtensor.library import Library
 from harness._families.dtensor.oracle import ALL_RUNS, FIRST_RUNS, Oracle
 from harness._families.dtensor.strategy import subjects
 from harness._families.dtensor.writer import source
+from harness._families.stored import Own
 from harness._families.subject import Subject
 from harness._program.forms import Expectation
 from harness._program.nodes import Inapplicable, Refusal
@@ -81,6 +82,12 @@ class DTensors(Family[Case]):
             telling=any(not isinstance(each.value, torch.Tensor) or each.value.numel() for each in judged),
             control=source(case, oracle.incoming, whole=True),
         )
+
+    def vetted(self, case: Case, own: Own) -> Case:
+        trusted = [code for extra in self._catalog.extra for code in extra.code]
+        trusted += [call.code for each in own.witnesses if isinstance(each, Case) for call in each.calls]
+        stored.check(case, trusted)
+        return case
 
     def _check(self, case: Case) -> None:
         known = {f"x{at}" for at in range(len(case.operands))}

@@ -29,7 +29,7 @@ ALL_RUNS, FIRST_RUNS = 24, 2  # on nudged operands. The first give a tighter all
 _SAVED_RUNS = 6
 _SLIGHT = 0.03  # of a gradient's size: the most that nudging what is saved may move it, in a coarse dtype
 _TELLING = 0.25  # of a value's size. A wider allowance would pass a fault, so the value counts as open
-_MOST_ELEMENTS, _MOST_INCOMING = 20_000, 4
+MOST_ELEMENTS, _MOST_INCOMING = 20_000, 4
 _INCOMING = "1.5 -0.75 2.25 0.5 -1.25 3.5 1.75"
 
 Values = dict[str, Any]
@@ -54,7 +54,7 @@ class Oracle:
         except Exception as error:
             raise Inapplicable(f"one process raises {type(error).__name__}: {error}") from error
         tensors = [each for each in self.values.values() if isinstance(each, torch.Tensor)]
-        if any(each.layout != torch.strided or each.numel() > _MOST_ELEMENTS for each in tensors):
+        if any(each.layout != torch.strided or each.numel() > MOST_ELEMENTS for each in tensors):
             raise Inapplicable("a result is sparse or too large")
         check_headroom(tensors)  # gradients are not traced
         self.dtypes = self._trace.dtypes | {getattr(torch, each.dtype) for each in case.operands}
