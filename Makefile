@@ -29,9 +29,10 @@ UNDER_TEST = $(call active,torch_xla) || $(CONFORM) env --device $(DEVICE)
 else
 UNDER_TEST = true
 endif
-FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) $(ARGS)
+FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) \
+	$(if $(BASELINE),--baseline '$(BASELINE)') $(ARGS)
 
-.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find soak docs .gpu
+.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find selected soak docs .gpu
 
 conform: $(READY)
 	@python=$$($(UNDER_TEST)) && $(CONFORM) run $${python:+--python "$$python"} $(FLAGS)
@@ -91,7 +92,7 @@ upgrade: $(READY)
 
 mutants: $(READY)
 	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
-	$(BIN)/python benchmarks/hiding.py
+	$(BIN)/python benchmarks/beneath.py
 	$(BIN)/python benchmarks/training.py mistakes
 	$(BIN)/python benchmarks/training.py alarms
 
@@ -104,8 +105,11 @@ bench: $(READY)
 first-find: $(READY)
 	$(BIN)/python benchmarks/first_find.py $(RUNS)
 
+selected: $(READY)
+	$(BIN)/python benchmarks/selected.py $(or $(RUNS),reports/latest)
+
 soak: $(READY)
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)
-	$(BIN)/python -m harness._triage.findings_doc > docs/findings.md
+	$(BIN)/python -m harness._known.findings_doc > docs/findings.md

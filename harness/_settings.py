@@ -22,6 +22,7 @@ PROFILES = {
 }
 DOCTOR_LIMIT = 420
 MAX_WORLD_SIZE = 64
+NO_BASELINE = "none"
 STEPS = 3
 TRAINING_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
@@ -72,6 +73,8 @@ class Options:
     fix: bool = False
     strict: bool = False
     preload: str | None = None
+    baseline: str | None = None
+    baseline_preload: str | None = None
     cases: str | None = None
     known: str | None = None
     cases_from: str | None = None
@@ -112,6 +115,15 @@ class Plan:
     notices: list[str]
     started: float
     folder: str = ""
+    baseline: str | None = None  # a release, an interpreter's path, or `none`
+    baseline_preload: tuple[str, str] | None = None
+    is_control: bool = False
+
+    @property
+    def stock_release(self) -> str:
+        """The release of which the build under test is an exact model, the reference fixes aside, if there is one."""
+        preloads = {each and each[0] for each in (self.preload, self.baseline_preload)}
+        return self.environment["torch"].partition("+")[0] if self.environment["stock"] and len(preloads) == 1 else ""
 
     @property
     def config(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pytest
 
 from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, conform, dtensor_case, run_script, stored_run
 from harness._families.dtensor.case import Call, Case, Operand
-from harness._triage.known import load_known
+from harness._known.entries import load_known
 
 case = dtensor_case
 ENTRIES = [entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.family == "dtensor"]

@@ -4,7 +4,7 @@ import pytest
 
 from conftest import PLANTED, ROOT, case_id, conform, run_script, stored_run
 from harness._families.collective.case import Call, Case
-from harness._triage.known import load_known
+from harness._known.entries import load_known
 
 ENTRIES = {entry.id: entry for entry in load_known(ROOT / "cases" / "known.toml")}
 STEPPED = ENTRIES["dist.all_reduce-eager-wrong-layout_stepped"]
@@ -94,7 +94,7 @@ def test_the_last_screen_starts_with_silent_faults(hiding):
 
 
 @pytest.mark.slow
-def test_what_a_cure_leaves_has_a_repro_with_that_cure(hiding):
+def test_a_fault_beneath_a_known_one_has_a_repro(hiding):
     (finding,) = [finding for finding in hiding.new.values() if finding["op"] == "nn.gather"]
     assert "x.grad is tensor([" in run_script(hiding.folder / finding["repro"]).stderr
 
@@ -108,51 +108,45 @@ def test_the_repro_of_a_bad_rejection_fails(hiding):
 
 
 def entry_for(op, **changes):
-    """The stepped entry for one operation, with no evidence and no releases but what `changes` give it."""
-    bare = {"fix": "", "trigger": [], "predicts": {}, "seen_on": [], "absent_on": []}
-    own = {"id": op, "ops": [op], "witness": one(op, (2,), layout="stepped")}
-    return STEPPED.model_copy(update={**bare, **own, **changes})
+    own = {"id": op, "ops": [op], "fix": "", "witness": one(op, (2,), layout="stepped")}
+    return STEPPED.model_copy(update={**own, **changes})
 
 
 @pytest.fixture(scope="module")
-def evidence(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("evidence")
-    mended = {"traits": [], "trigger": ["*layout"]}
+def listed(tmp_path_factory):
+    """A user's own entries, on a stock release."""
+    folder = tmp_path_factory.mktemp("listed")
+    mended = {"traits": [], "seen_on": ["2.12.1"]}
     entries = [
-        entry_for("dist.all_reduce", change={"reduce": "premul_sum"}),  # which Gloo cannot run
-        entry_for("dist.broadcast", **mended, witness=one("dist.broadcast")),
+        entry_for("dist.broadcast", traits=[], seen_on=[], witness=one("dist.broadcast")),
         entry_for("dist.gather", **mended, verdicts=["hang"], witness=one("dist.gather")),
-        entry_for("dist.reduce", fix="gloo_strides", seen_on=["2.8.0"], absent_on=["2.9.0"]),
-        entry_for("nn.scatter", fix="gloo_strides", absent_on=["2.13.0"]),
-        entry_for("dist.scatter", traits=[]),
+        entry_for("dist.reduce", seen_on=[]),
+        entry_for("dist.all_reduce"),
+        entry_for("nn.scatter", seen_on=["2.8.0", "!2.12.1"]),
     ]
     (folder / "known.toml").write_text("\n".join(entry.to_toml() for entry in entries))
-    cases = [entry.witness for entry in entries[1:3]] + [case for case, _, _ in EVIDENCE.values()]
+    cases = [entry.witness for entry in entries[:2]] + [case for case, *_ in LISTED.values()]
     return rerun(folder, cases, "--known", folder / "known.toml")
 
 
-EVIDENCE = {
-    "a cure that cannot run": (one("dist.all_reduce", layout="stepped"), "wrong", "new"),
-    "an entry whose witness passes": (one("dist.broadcast", layout="stepped"), "wrong", "new"),
-    "a hang whose witness passes skips nothing": (one("dist.gather", (3,)), "pass", None),
-    "an unlisted release, where the witness fails": (one("dist.reduce", layout="stepped"), "wrong", "known"),
-    "a fault that comes back": (one("nn.scatter", layout="stepped"), "wrong", "new"),
-    "the same minimal case": (one("dist.scatter", (3, 2), "int64", layout="stepped", root=1), "wrong", "known"),
-    "another minimal case": (one("dist.scatter", out_layout="stepped"), "wrong", "new"),
+LISTED = {
+    "a release that the entry lists": (one("dist.all_reduce", layout="stepped"), "wrong", "known", False),
+    "an entry that lists none": (one("dist.reduce", layout="stepped"), "wrong", "known", True),
+    "the same, but its example passes": (one("dist.broadcast", layout="stepped"), "wrong", "new", False),
+    "a hang whose example passes skips nothing": (one("dist.gather", (3,)), "pass", None, False),
+    "a fault that comes back": (one("nn.scatter", layout="stepped"), "wrong", "new", False),
 }
 
 
-@pytest.mark.parametrize("name", EVIDENCE)
-def test_an_entry_needs_evidence(evidence, name):
-    case, *expected = EVIDENCE[name]
-    assert fate(evidence, case) == tuple(expected)
+@pytest.mark.parametrize("name", LISTED)
+def test_an_entry_applies_by_its_releases(listed, name):
+    case, *expected = LISTED[name]
+    masked = next(result["masked"] for result in listed.results if result["case"] == case_id(case))
+    assert [*fate(listed, case), masked] == expected
 
 
-def test_a_passing_witness_is_fixed_and_weak_evidence_is_counted(evidence):
-    assert [evidence.findings[name]["state"] for name in ("dist.broadcast", "dist.gather")] == ["fixed", "fixed"]
-    page = (evidence.folder / "report.html").read_text()
-    assert "with no cure or prediction: 1." in page
-    assert "It breaks what the documentation promises." in page
+def test_a_stock_release_starts_no_control_and_an_example_that_passes_is_fixed(listed):
+    assert ("Starting stock" in listed.out, listed.findings["dist.gather"]["state"]) == (False, "fixed")
 
 
 LAPSES = """
@@ -209,6 +203,7 @@ del nn.broadcast
     cases = [one(op, layout="transposed") for op in ("nn.all_reduce", "nn.broadcast", "nn.all_gather")]
     done = rerun(tmp_path, cases, "--preload", tmp_path / "refusing.py")
     assert [fate(done, case)[0] for case in cases] == ["unsupported", "unsupported", "error"]
+    assert [fate(done, case)[1] for case in cases] == ["new"] * 3
     refusal = next(result for result in done.results if result["op"] == "nn.all_reduce")
     assert refusal["message"] == "NotImplementedError: no non-contiguous tensors today"
     assert refusal["reason"] == "this memory layout is refused"

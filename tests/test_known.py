@@ -1,5 +1,4 @@
-import subprocess
-import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +8,10 @@ from harness import ConformError, fixes
 from harness._families.collective.case import Call, Case
 from harness._judge.compare import Mismatch
 from harness._judge.verdict import Judgement
-from harness._triage.failure import Failure
-from harness._triage.findings_doc import findings_doc
-from harness._triage.known import load_known
-from harness._triage.matching import Matcher
+from harness._known.entries import load_known
+from harness._known.findings_doc import findings_doc
+from harness._known.matcher import Matcher, describes
+from harness._trials.failure import Failure
 
 KNOWN = ROOT / "cases" / "known.toml"
 ENTRIES = load_known(KNOWN)
@@ -29,7 +28,7 @@ def test_each_entry_has_a_witness_and_a_remedy(entry, family, dataflow, dtensors
         assert entry.covers_calls(subject.traits)
     assert entry.fix in fixes.available() or entry.workaround
     assert entry.basis
-    assert entry.seen_on or entry.unconfirmed
+    assert entry.is_confirmed or entry.backends == ["nccl"]
 
 
 NOT_TORCHS_WORDS = [  # of CPython 3.10 to 3.14, and of the maths libraries
@@ -67,26 +66,17 @@ def test_a_pasted_entry_reads_back_as_windows_saves_it(encoding, tmp_path):
         ('"eager"', '"egaer"', "key modes"),
         ("doc =", "# doc =", "needs `doc`"),
         ('"2.9.0"', '"2.9"', "key seen_on: write the release in full"),
-        ("link =", 'absent_on = ["2.9.0"]\nlink =', "2.9.0 is in both"),
-        ('"raw_memory"', '"raw"', "use one of raw_memory"),
-        ("link =", "config = { cse = false }\nlink =", "name the option in full"),
-        ("link =", "unconfirmed = true\nlink =", "take out `unconfirmed`"),
-        ("link =", 'devices = ["gpu"]\nlink =', "key devices"),
-        ("link =", 'torch = "2.9"\nlink =', "key torch"),
+        ('"2.9.0"', '"2.9.0", "!2.9.0"', "2.9.0 is listed both"),
+        ('"wrong result"', '"wrong results"', "use one of wrong, wrong result"),
+        ("fix =", "config = { cse = false }\nfix =", "name the option in full"),
+        ('"gloo"', '"gloo on gpu"', "key backends"),
+        ("fix =", 'torch = "2.9"\nfix =', "key torch"),
         ("options = { layout", "option = { layout", "key witness.calls.option"),
     ],
 )
 def test_a_mistake_is_named_with_its_entry(old, new, words, tmp_path):
     (tmp_path / "known.toml").write_text(STEPPED.to_toml().replace(old, new))
     with pytest.raises(ConformError, match=rf"known.toml: fault entry 1 \({STEPPED.id}\).*{words}"):
-        load_known(tmp_path / "known.toml")
-
-
-def test_an_entry_for_wrong_results_needs_evidence(tmp_path):
-    (tmp_path / "known.toml").write_text(
-        STEPPED.model_copy(update={"fix": "", "trigger": [], "predicts": {}}).to_toml()
-    )
-    with pytest.raises(ConformError, match="needs a `trigger`"):
         load_known(tmp_path / "known.toml")
 
 
@@ -100,89 +90,81 @@ def test_an_error_in_what_uses_a_broken_result_is_the_same_fault(tmp_path):
     assert (done.code, result["finding"]) == (0, "funcol.permute_tensor-eager-error-multi_dim")
 
 
-def test_ranges_match_the_base_version():
-    assert STEPPED.model_copy(update={"torch": ">=2.8"}).covers_release("2.8.0a0+git1234")
-
-
-def test_a_source_build_is_no_listed_release():
-    entry = STEPPED.model_copy(update={"seen_on": ["2.9.0"], "absent_on": ["2.13.0"]})
-    builds = ["2.9.0+cpu", "2.10.0", "2.13.0a0+git1234", "2.13.0+cpu", "2.14.0"]
-    assert [entry.was_seen_on(build) for build in builds] == [True, False, False, False, False]
-    assert [entry.covers_release(build) for build in builds] == [True, True, True, False, True]
-    assert [entry.is_expected_on(build) for build in builds] == [True, True, True, False, False]
+@pytest.mark.parametrize(
+    ("build", "control", "applies"),
+    [
+        ("2.8.0", "2.9.0", True),
+        ("2.9.0+cpu", "2.9.0", True),
+        ("2.10.0", "2.9.0", True),
+        ("2.13.0a0+git1234", "2.9.0", True),
+        ("2.13.0+cpu", "2.13.0", False),
+        ("2.17.0.dev20270101", "2.13.0", False),
+    ],
+)
+def test_the_control_is_the_newest_listed_release_that_is_not_after_the_build(build, control, applies):
+    entry = STEPPED.model_copy(update={"seen_on": ["!2.13.0", "2.9.0"]})
+    assert (entry.control_for(build), entry.applies_to(build)) == (control, applies)
 
 
 def test_dotted_keys_need_no_quotes(tmp_path):
-    keys = 'config = { torch._functorch.config.cse = false }\npredicts = { dist.all_reduce = "raw_memory" }\n'
-    (tmp_path / "known.toml").write_text(STEPPED.model_copy(update={"predicts": {}}).to_toml() + keys)
-    (entry,) = load_known(tmp_path / "known.toml")
-    assert (entry.config, entry.predicts) == ({"torch._functorch.config.cse": False}, {"dist.all_reduce": "raw_memory"})
-
-
-def test_every_silent_entry_has_a_twin():
-    script = "import hiding; print({entry.id for entry in hiding.silent_entries()} ^ set(hiding.TWINS))"
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "benchmarks", text=True) == "set()\n"
-
-
-class Scripted:
-    """An executor that gives a stepped case one judgement, and any cured case another."""
-
-    def __init__(self, stepped, cured):
-        self.stepped, self.cured = stepped, cured
-
-    def trial(self, subject, mode, rigour="sure"):
-        return self.stepped if "layout" in subject.case.calls[0].options and not subject.patch else self.cured
-
-    def matcher(self, family):
-        return Matcher(self, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: False)
-
-
-def wrong(role="result", aspect="values"):
-    return Judgement("wrong", mismatches=[Mismatch(0, 0, "x", role, "", aspect)])
+    (tmp_path / "known.toml").write_text(STEPPED.to_toml() + "config = { torch._functorch.config.cse = false }\n")
+    assert load_known(tmp_path / "known.toml")[0].config == {"torch._functorch.config.cse": False}
 
 
 @pytest.mark.parametrize(
-    ("role", "cured", "known"),
+    ("keys", "migrated"),
     [
-        ("result", Judgement("pass"), True),
-        ("result", wrong(), False),
-        ("result", Judgement("unknown"), False),
-        ("result", Judgement("unsupported"), False),
-        ("result", Judgement("graph-break", claimed=True), False),
-        ("input", Judgement("pass"), False),
+        ('seen_on = ["2.9.0"]\nabsent_on = ["2.8.0"]', {"seen_on": ["2.9.0", "!2.8.0"]}),
+        ('seen_on = ["2.14.0"]\ntorch = ">=2.11,<2.15"', {"seen_on": ["2.14.0", "!2.15.0", "!2.16.0"]}),
+        ('torch = ">=2.9.1"', {"seen_on": ["!2.8.0", "!2.9.0"]}),
+        ('symptoms = ["result", "input"]', {"verdicts": ["wrong result", "wrong input", "hang"]}),
+        ('backends = ["gloo"]\ndevices = ["cpu"]', {"backends": ["gloo on cpu"]}),
+        ('devices = ["cuda"]\nunconfirmed = true', {"backends": ["* on cuda"], "seen_on": []}),
+        ('link = "https://a"\nrelated = ["https://b"]', {"links": ["https://a", "near https://b"]}),
+        ('trigger = ["a"]\nspills = true\nchange = { a = 1 }\nhit_rate = 0.5\npredicts = { a = "unwritten" }', {}),
     ],
 )
-def test_only_a_cured_case_that_is_right_excuses_a_failure(family, role, cured, known):
-    subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped"}),)))
-    entry = STEPPED.model_copy(update={"predicts": {}})
-    account = Scripted(wrong(role), cured).matcher(family).explain(Failure(subject, "eager", wrong(role)), [entry])
-    assert account.entries == ((entry,) if known else ())
+def test_a_file_of_format_1_is_migrated_and_takes_new_entries(keys, migrated, tmp_path):
+    plain = {"id": "old", "seen_on": [], "backends": [], "links": [], "verdicts": ["wrong", "hang"]}
+    old = STEPPED.model_copy(update=plain)
+    (tmp_path / "known.toml").write_text(f"format = 1\n{old.to_toml()}{keys}\n{STEPPED.to_toml()}")
+    assert load_known(tmp_path / "known.toml") == [old.model_copy(update=migrated), STEPPED]
+    (tmp_path / "known.toml").write_text(f"format = 2\n{old.to_toml()}{keys}\n")
+    with pytest.raises(ConformError, match="unknown key"):
+        load_known(tmp_path / "known.toml")
+
+
+def test_an_example_goes_to_its_own_entry(family):
+    subject = family.subject(STEPPED.witness)
+    wrong = Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", "")])
+    twin = STEPPED.model_copy(update={"id": "twin", "witness": Case((Call("dist.reduce"),))})
+    assert Matcher(None, {family.name: family}).described(Failure(subject, "eager", wrong), [twin, STEPPED]) is STEPPED
+
+
+@pytest.mark.parametrize(
+    ("mismatch", "described"),
+    [({}, True), ({"role": "gradient"}, False), ({"makers": (1,)}, False), ({"makers": (1, 0)}, True)],
+)
+def test_a_wrong_value_must_be_of_the_entrys_kind_and_come_from_its_call(family, mismatch, described):
+    subject = family.subject(Case((Call("dist.all_reduce", options={"layout": "stepped"}), Call("dist.broadcast"))))
+    judgement = Judgement("wrong", mismatches=[replace(Mismatch(0, 0, "x", "result", ""), **mismatch)])
+    assert describes(STEPPED, Failure(subject, "eager", judgement)) == described
 
 
 @pytest.mark.parametrize(("aspect", "known"), [("shape", True), ("values", False)])
-def test_wrong_values_excuse_no_later_error(family, aspect, known):
+def test_wrong_values_name_no_later_error(family, aspect, known):
     subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)))
-    entry = STEPPED.model_copy(update={"predicts": {}, "fix": ""})
-    matcher = Scripted(wrong(aspect=aspect), Judgement("pass")).matcher(family)
-    assert (matcher.explain_consequence(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
-
-
-@pytest.mark.parametrize("is_draft", [True, False])
-def test_cures_that_explain_nothing_are_not_tried_in_every_order(family, is_draft):
-    options = {"before": "add", "after": "scale", "layout": "stepped", "reduce": "max", "group": "last"}
-    subject = family.subject(Case((Call("dist.all_reduce", (3,), options),), 3, "int64"))
-    loose = {"traits": [], "predicts": {}, "fix": ""}
-    entries = [STEPPED.model_copy(update={**loose, "trigger": [name]}) for name in (*options, "dtype", "shape")]
-    trials = []
-    executor = SimpleNamespace(trial=lambda subject, mode, rigour: trials.append(subject) or wrong())
-    matcher = Matcher(executor, {family.name: family}, stands=lambda entry: True, is_draft=lambda entry: is_draft)
-    assert matcher.explain(Failure(subject, "eager", wrong()), entries).entries == ()
-    assert len(entries) < len(trials) < 30
+    bare = Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", "", aspect)])
+    matcher, entry = (
+        Matcher(SimpleNamespace(trial=lambda *_: bare), {family.name: family}),
+        STEPPED.model_copy(update={"fix": ""}),
+    )
+    assert (matcher.name(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known
 
 
 def test_a_fault_is_fixed_only_if_its_modes_were_run(tmp_path):
     op = "dist.all_reduce"
-    passing = {"ops": [op], "verdicts": ["hang"], "traits": [], "trigger": [], "witness": Case((Call(op),))}
+    passing = {"ops": [op], "verdicts": ["hang"], "traits": [], "seen_on": ["2.12.1"], "witness": Case((Call(op),))}
     entries = [
         STEPPED.model_copy(update={**passing, "id": name, "modes": modes, "backends": []})
         for name, modes in [("all-run", ["eager"]), ("partly-run", ["eager", "compiled"])]

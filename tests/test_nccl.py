@@ -8,7 +8,7 @@ from conftest import PLANTED, conform, stored_run
 from harness._backends import make_backend
 from harness._families.collective.case import Call, Case
 
-STANDIN = ["--device", "cuda", "--preload", PLANTED / "cuda_standin.py"]
+STANDIN = ["--device=cuda", *(f"--{flag}={PLANTED / 'cuda_standin.py'}" for flag in ("preload", "baseline-preload"))]
 NEWER_WORDING = "Unsupported tensor data type for NCCL: "
 
 
@@ -48,12 +48,15 @@ def test_a_refusal_that_the_table_lacks_is_a_finding(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_unconfirmed_entry_excuses_its_own_values_and_no_others(tmp_path):
-    ops = ("dist.all_to_all_single", "dist.all_gather_into_tensor")
-    cases = [Case((Call(op, (2, 2, 2, 2), {"layout": "channels_last"}),)) for op in ops]
-    done, _ = rerun(tmp_path, cases, STANDIN_SPOILS="all_gather")
-    assert {finding["op"] for finding in done.new.values()} == {"dist.all_gather_into_tensor"}
+def test_what_an_unconfirmed_entry_matches_is_not_tested(tmp_path):
+    case = Case((Call("dist.all_to_all_single", (2, 2, 2, 2), {"layout": "channels_last"}),))
+    done, _ = rerun(tmp_path, [case])
     assert done.findings["nccl.all_to_all_single-wrong-layout_channels_last"]["state"] == "known"
+    assert (done.code, done.run["untested"], [each["masked"] for each in done.results]) == (
+        2,
+        ["the mode eager"],
+        [True],
+    )
 
 
 @pytest.mark.slow

@@ -302,6 +302,16 @@ def test_an_operation_is_looked_up_by_placement(page, dtensors, tmp_path):
     expect(page.locator("#case-count")).to_contain_text("of 2 matching")
 
 
+def test_the_backlog_is_on_the_index_and_the_report_and_is_not_red(page, tmp_path):
+    assert write_index(tmp_path, [Row("row", make_run(tmp_path / "row", {"a": "error"}, "old"))]).exit_code == 0
+    page.goto((tmp_path / "index.html").as_uri())
+    expect(page.locator("h1.exit-0")).to_contain_text("1 in the backlog")
+    expect(page.locator("#backlog a")).to_have_text(["row", "repro", "draft"])
+    page.locator("#backlog a").first.click()
+    expect(page.get_by_role("heading", name="Backlog (1)")).to_be_visible()
+    expect(page.locator("#heat-map button")).to_have_text("▷ 1")
+
+
 def test_markup_in_messages_is_inert_on_every_page(page, tmp_path):
     old, new = make_run(tmp_path / "old", {"a": "pass"}), make_run(tmp_path / "new", {"a": "error"})
     rows = [

@@ -12,9 +12,9 @@ from harness import ConformError
 from harness._config import as_code, parse_setting
 from harness._families.dataflow.family import Dataflow
 from harness._families.dataflow.flow import Flow, Part
+from harness._known.entries import load_known
 from harness._passes import load_passes
 from harness._program import prelude
-from harness._triage.known import load_known
 
 GATHER, SCATTER, REDUCE = "funcol.all_gather_tensor", "funcol.reduce_scatter_tensor", "funcol.all_reduce"
 CASES, NEW_PASS = ROOT / "cases", "torch._inductor.config.b2b_gemm_pass"

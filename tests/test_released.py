@@ -1,4 +1,5 @@
-"""What earlier releases stored and offered. Files in released/ are added to, never edited.
+"""What earlier releases stored and offered. The samples in released/ are never edited, and its lists hold only the
+names that the docs show.
 
 Its run is a sample of the lines of a real one, chosen to span its operations and options.
 """
@@ -20,9 +21,9 @@ from harness._families.dtensor.family import DTensors
 from harness._families.files import read_all
 from harness._families.stored import Own
 from harness._families.training import Training, Trainings
+from harness._known.entries import load_known
 from harness._passes import load_passes
 from harness._store.reader import StoredRun
-from harness._triage.known import load_known
 from harness._userfile import read_toml
 
 RELEASED = ROOT / "tests" / "released"
@@ -82,16 +83,14 @@ def test_files_that_users_wrote_load():
 
 def test_an_entry_with_its_cause_loads():
     (entry,) = load_known(RELEASED / "known-by-cause.toml")
-    assert (entry.known_by, entry.was_seen_on("2.13.0"), entry.covers_release("2.8.0")) == (
-        "cure and prediction",
-        True,
-        False,
-    )
+    assert (entry.releases, entry.config) == ({"2.8.0": False, "2.13.0": True}, {"torch._functorch.config.cse": False})
+    assert entry.related == ["https://github.com/pytorch/pytorch/issues/62283"]
 
 
 def test_an_unconfirmed_entry_and_a_matrix_that_prunes_load():
     (entry,) = load_known(RELEASED / "known-unconfirmed.toml")
-    assert (entry.devices, entry.covers_release("2.13.0"), entry.is_expected_on("2.13.0")) == (["cuda"], True, False)
+    assert (entry.backends, entry.applies_to("2.13.0"), entry.is_confirmed) == (["nccl on cuda"], True, False)
+    assert entry.symptoms == {"result", "storage"}
     assert read_toml(RELEASED / "matrix-keep.toml", Matrix).keep == 7
 
 

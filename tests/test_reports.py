@@ -15,6 +15,7 @@ from harness._report.build import build_report
 from harness._report.diff import compare_runs
 from harness._report.markdown import issue_draft
 from harness._report.wording import markdown
+from harness._run.environments import RELEASES
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding, Result, Run
@@ -100,9 +101,16 @@ def test_a_cut_run_warns_and_a_newer_one_is_refused(tmp_path):
     (folder / "results.jsonl").write_bytes((folder / "results.jsonl").read_bytes()[:-20])
     with pytest.warns(UserWarning, match="cut short"):
         assert list(harness.load(folder)["case"]) == ["op-a"]
-    (folder / "run.json").write_text('{"format": 2}')
+    (folder / "run.json").write_text('{"format": 3}')
     with pytest.raises(harness.ConformError, match="upgrade"):
         harness.load(folder)
+
+
+@pytest.mark.parametrize(("stock", "code"), [(True, 0), (False, 1)])
+def test_chance_is_no_regression_between_two_runs_of_one_stock_release(stock, code, tmp_path):
+    old, new = make_run(tmp_path / "old", {"a": "pass"}), make_run(tmp_path / "new", {"a": "wrong"}, "old")
+    old.run.environment["stock"] = new.run.environment["stock"] = stock
+    assert compare_runs(old, new).exit_code == code
 
 
 @pytest.mark.parametrize(("count", "code"), [(2, 0), (3, 2)])
@@ -132,6 +140,22 @@ def test_the_workflow_runs_every_row_of_the_shipped_matrix():
     workflow = (ROOT / ".github" / "workflows" / "nightly.yml").read_text()
     for job in jobs(read_toml(ROOT / "nightly.toml", Matrix)):
         assert job.name.removesuffix("-fix") in workflow or f'"{job.device}-*"' in workflow
+
+
+def test_a_row_is_held_to_its_release_unless_it_names_a_baseline(tmp_path):
+    (tmp_path / "m.toml").write_text(
+        '[[row]]\ntorch = ["2.9.0", "nightly"]\nfix = true\n'
+        '[[row]]\npython = "mine/bin/python"\nname = "mine"\nbaseline = "2.16.0"\n'
+    )
+    rows = {job.name: job for job in jobs(read_toml(tmp_path / "m.toml", Matrix), tmp_path)}
+    held = {name: [flag for flag in job.flags if "baseline" in flag] for name, job in rows.items()}
+    assert held == {"cpu-2.9.0-fix": ["--baseline=2.9.0"], "cpu-nightly-fix": [], "cpu-mine": ["--baseline=2.16.0"]}
+    assert rows["cpu-mine"].python == str(tmp_path / "mine/bin/python")
+
+
+def test_the_shipped_row_of_nightly_wheels_is_held_to_the_newest_release():
+    rows = {job.name: job for job in jobs(read_toml(ROOT / "nightly.toml", Matrix))}
+    assert f"--baseline={RELEASES[-1]}" in rows["cpu-nightly"].flags
 
 
 def test_an_issue_draft_keeps_its_title_and_links(tmp_path):

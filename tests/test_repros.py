@@ -15,12 +15,12 @@ from harness._judge.verdict import Judgement
 from harness._modes import compile_arguments
 from harness._program import prelude
 from harness._program.forms import Expected
-from harness._triage.failure import Failure
 from harness._triage.identity import title
 from harness._triage.repro import repro_script
 from harness._triage.repro_parts import free_names
 from harness._triage.repro_values import comparison, with_plain_tensors
 from harness._triage.triggers import triggers
+from harness._trials.failure import Failure
 
 
 def script(subject, mode="aot_eager", **patches):

@@ -121,6 +121,19 @@ def test_the_makefiles_installer_needs_only_pip(index, build, usual, tmp_path):
     assert (done.returncode, torch_in(python), "3 GB" in done.stderr) == (0, build, build == OTHER)
 
 
+@pytest.mark.slow
+def test_an_edited_environment_is_kept_and_is_not_the_control(usual, monkeypatch):
+    publish(usual, "torch", OTHER, {"torch/__init__.py": "", "torch/version.py": f"__version__ = {OTHER!r}"})
+    monkeypatch.setenv("CONFORM_TORCH_INDEX", "")
+    python = interpreter_for(OTHER, "cpu")
+    assert environments.stock_interpreter(OTHER, "cpu") == python
+    (start,) = Path(python).parent.parent.glob("lib/*/site-packages/torch/__init__.py")
+    start.write_text("edited = True")  # in place, as an editor would
+    control = environments.stock_interpreter(OTHER, "cpu")
+    (fresh,) = Path(control).parent.parent.glob("lib/*/site-packages/torch/__init__.py")
+    assert (start.read_text(), fresh.read_text(), interpreter_for(OTHER, "cpu")) == ("edited = True", "", python)
+
+
 def test_a_nightly_comes_only_from_the_nightly_index(usual, tmp_path, monkeypatch):
     with pytest.raises(ConformError, match="could not build torch-nightly-cpu"):
         interpreter_for("nightly", "cpu")
@@ -209,6 +222,10 @@ def test_an_active_environment_needs_no_pip_to_be_chosen(device, module, variabl
     assert "--python built-by-env" in make(f"DEVICE={device}", GPU="1", **{variable: str(prefix)}).stdout
     (prefix / f"{module}.py").touch()
     assert f"--python {python} " in make(f"DEVICE={device}", **{variable: str(prefix)}).stdout
+
+
+def test_make_gates_a_build_with_one_command(make):
+    assert make("conform", "PYTHON=mine", "BASELINE=2.16.0").stdout.split()[-2:] == ["--baseline", "2.16.0"]
 
 
 def test_with_no_active_environment_nothing_in_bin_is_asked(make):

@@ -23,6 +23,7 @@ from harness._families.registry import FAMILIES
 from harness._families.script import Scripts
 from harness._families.stored import Own, Refused
 from harness._families.training import Trainings
+from harness._known.entries import load_known
 from harness._program.nodes import Inapplicable
 from harness._report.pages import _replay_command
 from harness._session.given import own_code
@@ -31,7 +32,6 @@ from harness._settings import Options, shipped_plans
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
-from harness._triage.known import load_known
 
 CASES, RELEASED = ROOT / "cases", ROOT / "tests" / "released"
 PLAIN = Case((Call("dist.all_reduce"),))

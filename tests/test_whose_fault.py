@@ -72,7 +72,7 @@ def test_a_cure_that_leaves_something_names_no_fault_and_neither_mode_is_blamed(
 
 
 def test_a_fault_in_eager_that_nothing_cures_is_not_called_upstreams(checked):
-    assert "No cure" in finding(checked, "own_bug")["whose"]
+    assert "no known fault's fix" in finding(checked, "own_bug")["whose"]
     assert not has_draft(checked, "own_bug")
 
 

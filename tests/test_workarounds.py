@@ -6,8 +6,8 @@ import pytest
 
 from conftest import PLANTED, ROOT, UNDER_TEST, XLA_PYTHON, case_id, conform, stored_run
 from harness._families.collective.case import Call, Case
+from harness._known.entries import load_known
 from harness._run.probe import probe
-from harness._triage.known import load_known
 
 ENTRIES = [
     entry for entry in load_known(ROOT / "cases" / "known.toml") if entry.workaround and entry.family == "collective"
@@ -84,12 +84,12 @@ def test_workarounds_pass(backend, tmp_path):
         pytest.skip("needs torch-xla; `make test-slow` sets it up")
     modes = ["eager", "openxla"] if backend == "xla" else ["eager", "aot_eager", "inductor"]
     release = "2.9.0" if backend == "xla" else probe(UNDER_TEST, "cpu", None, None)["torch"]
-    ours = [e for e in ENTRIES if (e.backends or ["gloo"])[0] == backend and e.covers_release(release)]
+    ours = [e for e in ENTRIES if (e.backends or ["gloo"])[0].startswith(backend) and e.applies_to(release)]
     cases = [(edit_for(e)(e.witness), mode) for e in ours if edit_for(e) for mode in filter(e.covers_mode, modes)]
     settings = [entry.workaround.split("`")[1] for entry in ENTRIES if edit_for(entry) is unchanged]
     (tmp_path / "settings.py").write_text("\n".join(["import torch._functorch.config", *settings]))
     flags = ["--device=xla", "--python", XLA_PYTHON, "--fix"] if backend == "xla" else ["--python", UNDER_TEST]
-    standin = ["--device=cuda", "--preload", PLANTED / "cuda_standin.py"]
+    standin = ["--device=cuda", "--preload", PLANTED / "cuda_standin.py", "--baseline=none"]
     flags += standin if backend == "nccl" else ["--preload", tmp_path / "settings.py"]
     flags += ["--strict", "--cases-from", stored_run(tmp_path / "cases", cases)]
     done = conform("run", *flags, out=tmp_path / "run", env={"STANDIN_LOG": str(tmp_path / "log")})

@@ -20,8 +20,9 @@ def main(arguments: argparse.Namespace) -> int:
 
         python = arguments.python or _xla_interpreter(arguments.device)
         return run(replace(to_options(arguments), python=python, doctor=True))
-    if flag := next((name for name in ("backend", "preload", "out") if getattr(arguments, name)), None):
-        raise ConformError(f"--{flag} is for a deep examination; add --deep, or leave it out")
+    deep = ("backend", "preload", "baseline", "baseline_preload", "out")
+    if flag := next((name for name in deep if getattr(arguments, name)), None):
+        raise ConformError(f"--{flag.replace('_', '-')} is for a deep examination; add --deep, or leave it out")
     return _list(arguments)
 
 

@@ -53,7 +53,14 @@ def _parser() -> Parser:
     doctor.add_argument("--python", metavar="PATH")
     doctor.add_argument("--device", choices=DEVICES, help="only this one; default with --deep: cpu")
     doctor.add_argument("--deep", action="store_true", help="try what conform assumes of it, in under 8 minutes")
-    for flag, value in (("--backend", "NAME"), ("--preload", "FILE"), ("--out", "DIR")):
+    deep = {
+        "--backend": "NAME",
+        "--preload": "FILE",
+        "--baseline": "BUILD",
+        "--baseline-preload": "FILE",
+        "--out": "DIR",
+    }
+    for flag, value in deep.items():
         doctor.add_argument(flag, metavar=value, help="with --deep, as for run")
     env = command("env", "build and cache the environment of a torch release, and print its interpreter")
     env.add_argument("torch", nargs="?", metavar="VERSION", help="a release, or nightly")

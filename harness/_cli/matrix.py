@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from harness._cli.options import duration
 from harness._errors import ConformError
@@ -44,11 +44,20 @@ class _Rows(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     device: Literal["cpu", "cuda", "xla", "tpu"] = "cpu"
-    torch: Annotated[list[Annotated[str, AfterValidator(_release)]], BeforeValidator(_listed), Field(min_length=1)]
+    torch: Annotated[list[Annotated[str, AfterValidator(_release)]], BeforeValidator(_listed)] = []
+    python: Annotated[str, Field(min_length=1)] | None = None
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")] = "own"
+    baseline: Annotated[str, Field(min_length=1)] | None = None
     fix: Annotated[list[bool], BeforeValidator(_listed), Field(min_length=1)] = [False]
     backend: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     world_sizes: list[PositiveInt] = []
     select: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_build(self) -> "_Rows":
+        if bool(self.torch) == bool(self.python):
+            raise ValueError("give a row either `torch`, for releases, or `python`, for a build of your own")
+        return self
 
 
 class Matrix(BaseModel):
@@ -69,9 +78,15 @@ class Job:
     device: str
     torch: str
     flags: list[str]
+    python: str | None = None
 
 
-def jobs(matrix: Matrix) -> Iterator[Job]:
+def jobs(matrix: Matrix, folder: Path = Path()) -> Iterator[Job]:
+    """Paths start from `folder`. A row of a release is held to that release, unless it names another baseline."""
+
+    def located(name: str) -> str:
+        return str(folder / Path(name).expanduser()) if "/" in name else name
+
     seed = PROFILES[matrix.profile].seed
     seed = fresh_seed() if seed is None else seed  # one for the night, so that its rows draw the same cases
     for rows in matrix.row:
@@ -79,16 +94,24 @@ def jobs(matrix: Matrix) -> Iterator[Job]:
         flags += [f"--backend={rows.backend}"] if rows.backend else []
         flags += [f"--world-sizes={','.join(map(str, rows.world_sizes))}"] if rows.world_sizes else []
         flags += ["-k", rows.select] if rows.select else []
-        for torch in rows.torch:
+        for torch in rows.torch or [rows.name]:
+            baseline = rows.baseline or (torch if rows.torch and torch != "nightly" else None)
+            held = [f"--baseline={located(baseline)}"] if baseline else []
             for fix in rows.fix:
                 name = "-".join(filter(None, [rows.device, rows.backend, torch, "fix" * fix]))
-                yield Job(name, rows.device, torch, flags + ["--fix"] * fix)
+                yield Job(
+                    name, rows.device, torch, flags + held + ["--fix"] * fix, rows.python and located(rows.python)
+                )
 
 
 def main(arguments: argparse.Namespace) -> int:
     matrix = read_toml(Path(arguments.file), Matrix)
     globs = (arguments.only or "*").split(",")
-    chosen = [job for job in jobs(matrix) if any(fnmatchcase(job.name, glob) for glob in globs)]
+    chosen = [
+        job
+        for job in jobs(matrix, Path(arguments.file).absolute().parent)
+        if any(fnmatchcase(job.name, glob) for glob in globs)
+    ]
     names = [job.name for job in chosen]
     if not chosen:
         raise ConformError(
@@ -106,7 +129,7 @@ def main(arguments: argparse.Namespace) -> int:
         with nights.lock(folder):
             night = _run_night(chosen, arguments.budget or matrix.budget, matrix.keep, folder)
     broken = ", ".join(row.name for row in night.rows if row.broken)
-    print(f"\n{night.new} new and {night.known} known findings. Index: {folder / 'index.html'}")
+    print(f"\n{night.new} new, {night.old} old and {night.known} known findings. Index: {folder / 'index.html'}")
     if broken:
         print(f"conform: these rows broke: {broken}; the index says why", file=sys.stderr)
     return night.exit_code
@@ -137,7 +160,7 @@ def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path]) -> 
             raise Unavailable("this machine has no TPU")
         previous = nights.previous(job.name, earlier)
         command = [sys.executable, "-m", "harness", "run", *job.flags, f"--out={tonight / job.name}"]
-        command += [f"--python={interpreter_for(job.torch, job.device)}"]
+        command += [f"--python={job.python or interpreter_for(job.torch, job.device)}"]
         command += [f"--budget={budget}"] * bool(budget) + ([f"--carry={previous.folder}"] if previous else [])
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
         if not (tonight / job.name / "run.json").exists():

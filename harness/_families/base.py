@@ -17,8 +17,7 @@ from harness._families.subject import Subject
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
 from harness._program.graph import Program
-from harness._program.nodes import Collective, Inapplicable, Value
-from harness._program.semantics import Semantics
+from harness._program.nodes import Collective, Inapplicable
 from harness._program.smaller import smaller
 from harness._program.state import Exchange
 from harness._program.traits import call_traits, size_traits, traits
@@ -169,14 +168,6 @@ class Family(ABC, Generic[C]):
         """The traits that set it apart from the plainest case. They name a finding."""
         return []
 
-    def trigger(self, case: C) -> list[str]:
-        """What `without` would have to take out for its fault to go."""
-        return []
-
-    def without(self, case: C, trigger: Sequence[str], change: Mapping[str, Value], calls: set[int]) -> C:
-        """With an entry's `change` made in these calls, and its `trigger` taken out."""
-        return case
-
     def typical(self, case: C) -> Sequence[C]:
         """With the most ordinary operation in every call."""
         return ()
@@ -184,18 +175,6 @@ class Family(ABC, Generic[C]):
     def bare_calls(self, case: C) -> Sequence[C]:
         """Each call by itself, with nothing that uses its result."""
         return ()
-
-    def surroundings(self, case: C) -> set[str]:
-        """What there is around a single call: `steps`, `backward`, both or neither."""
-        return {"steps"}
-
-    def without_steps(self, case: C) -> Sequence[C]:
-        """A single call as it was made, with no steps around it."""
-        return ()
-
-    def under(self, case: C, semantics: Semantics) -> Subject | None:
-        """With the values that a known fault gives. Raises Inapplicable."""
-        return None
 
 
 class GraphFamily(Family[Program]):

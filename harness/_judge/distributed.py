@@ -32,7 +32,7 @@ def with_wholes(outcome: Outcome) -> Outcome:
     rounds = [read_parts(each) for each in zip(*(outcome.replies[rank]["rounds"] for rank in ranks), strict=True)]
     replies = {rank: outcome.replies[rank] | {"rounds": [_packed(each, rank) for each in rounds]} for rank in ranks}
     claims = {name.removesuffix(_CLAIM): each[0] for name, each in rounds[0][0].items() if name.endswith(_CLAIM)}
-    return replace(outcome, replies=replies, placements=claims)
+    return replace(outcome, replies=replies, placements=claims, parts={r: outcome.replies[r]["rounds"] for r in ranks})
 
 
 def _packed(everyone: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:

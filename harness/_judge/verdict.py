@@ -136,6 +136,13 @@ def as_reported(expected: Expectation, mode: str, judgement: Judgement) -> Judge
     return Judgement("unsupported", reason, reason=reason, tried=False, outcome=judgement.outcome)
 
 
+def undecided(judgement: Judgement, why: str) -> Judgement:
+    """A failure or a refusal of which nobody can say whether it is new."""
+    return Judgement(
+        "unknown", f"{why}. Here it is `{judgement.verdict}`: {judgement.message}", outcome=judgement.outcome
+    )
+
+
 def judge_error(error: Raised, refusals: Sequence[Refusal], outcome: Outcome) -> Judgement:
     message, detail = headline(error), full_text(error)
     if _MACHINE_TROUBLE.search(detail) and not _ABSURD_ALLOCATION.search(detail):

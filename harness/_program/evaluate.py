@@ -11,7 +11,6 @@ from harness._program.graph import Graph, Program, observed
 from harness._program.lineage import Lineage
 from harness._program.nodes import Collective, Drawn, Refusal
 from harness._program.prelude import leaves
-from harness._program.semantics import DOCUMENTED, Semantics
 from harness._program.state import Exchange, State, shares_storage
 
 # What a call computes: it reads its operands from the exchange, and leaves its results there.
@@ -24,9 +23,9 @@ _LAYOUT_REFUSAL = Refusal(
 )
 
 
-def evaluate(program: Program, meaning: Meaning, semantics: Semantics = DOCUMENTED) -> list[State]:
+def evaluate(program: Program, meaning: Meaning) -> list[State]:
     """The variables after each round. Raises Inapplicable if one has no exact value."""
-    return [_round(graph, State(program.world_size, semantics), meaning) for graph in program.rounds]
+    return [_round(graph, State(program.world_size), meaning) for graph in program.rounds]
 
 
 def _round(graph: Graph, state: State, meaning: Meaning) -> State:

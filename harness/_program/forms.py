@@ -27,6 +27,7 @@ class Source:
     long: bool = False
     training: Mapping[str, Any] | None = None  # if the text is a training file instead: what to do with it
     probe: str = ""  # another way to run a user's file
+    fill: int = 0  # a byte for newly allocated memory, so that a value which is never written shows
 
     @property
     def runs_eager_code(self) -> bool:

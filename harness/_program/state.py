@@ -96,7 +96,7 @@ class Exchange:
     def read(self, name: str) -> list[Any]:
         held: list[Any] = self._state.tensors(name, self.ranks)
         self.operands[name] = [value for value in held if isinstance(value, torch.Tensor)]
-        return [self._as_read(value) for value in held]
+        return held
 
     def include(self, part: "Exchange") -> None:
         """What the same call did in a part of these ranks."""
@@ -115,12 +115,11 @@ class Exchange:
             self._state.written += targets
             for target, result in zip(targets, results, strict=True):
                 if result is not None:
-                    _copy(self._state.semantics.target(target), result)
+                    _copy(target, result)
             self._finish(name)
 
     def give(self, name: str, results: Results) -> None:
         """Return results in new tensors."""
-        results = self._state.semantics.returned(list(results), self.passed, self.reduction or "sum")
         like = next(tensor for tensor in results if tensor is not None)
         for rank, tensor in zip(self.ranks, results, strict=True):
             value = like.detach() if tensor is None else tensor
@@ -130,11 +129,6 @@ class Exchange:
 
     def leave_unspecified(self, name: str, results: Results) -> None:
         self._state.unspecified |= {(r, name) for r, each in zip(self.ranks, results, strict=True) if each is None}
-
-    def _as_read(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._as_read(item) for item in value]
-        return value if value is None else self._state.semantics.read(value)
 
     def _finish(self, name: str) -> None:
         state = self._state

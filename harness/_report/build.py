@@ -47,7 +47,7 @@ def _settle(stored: StoredRun, frame: pd.DataFrame, findings: list[Finding]) -> 
     run.counts = {verdict: int(counts.get(verdict, 0)) for verdict in VERDICTS}
     modes = frame.groupby("finding")["mode"].unique()
     # A new finding's minimal case was tried in every mode; a known one's witness only until it failed.
-    for finding in (finding for finding in findings if finding.state == "known"):
+    for finding in (finding for finding in findings if finding.state in ("known", "old")):
         finding.modes = sorted({*finding.modes, *modes.get(finding.id, [])}, key=MODES.index)
     run.problems = list(dict.fromkeys([*run.problems, *(n.text for n in notes if n.kind == "problem")]))
     run.notices = list(dict.fromkeys([*run.notices, *(n.text for n in notes if n.kind == "notice")]))

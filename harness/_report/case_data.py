@@ -10,7 +10,7 @@ import pandas as pd
 from harness._modes import MODES, VERDICTS
 from harness._report.cells import CELL_KINDS, ELSEWHERE
 from harness._report.wording import printable
-from harness._store.records import Finding
+from harness._store.records import STATES, Finding
 
 MOST_LISTED = 220_000  # cases in the page; results.csv has them all, and the heat map counts them all
 _ALL_DTENSORS = "dtensor.*"
@@ -30,7 +30,7 @@ def filter_choices(frame: pd.DataFrame, findings: Sequence[Finding]) -> list[tup
     passes = {name for names in frame["fired"].unique() for name in names.split()}
     passes |= {name for finding in findings for name in _passes(finding)}
     return [
-        ("state", "State", ["new", "known", "fixed"]),
+        ("state", "State", list(STATES)),
         ("verdict", "Verdict", list(VERDICTS)),
         ("family", "Family", sorted(families)),
         ("op", "Operation", ops),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from harness._report.cells import BEHIND_A_FAULT
 from harness._report.placements import Row, placement_rows
 from harness._report.wording import first_few
 from harness._store.records import Finding, Note, Reach
@@ -22,7 +23,8 @@ class Coverage:
     drawn: int  # cases, with those left to a witness
     compiled: pd.DataFrame  # by operation: how many of its traits have run compiled, and which have not
     passes: pd.DataFrame
-    by_minimal_case: list[Finding]  # known faults for which there is no better evidence
+    masked: int  # cases
+    not_run: int
 
     @property
     def blinded_share(self) -> float:
@@ -32,7 +34,7 @@ class Coverage:
 def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Finding], notes: Sequence[Note]) -> Coverage:
     """`frame` is classified."""
     kinds, titles = frame["kind"], {finding.id: finding.title for finding in findings}
-    is_known = kinds == "known"
+    is_known = kinds.isin(BEHIND_A_FAULT)
     drawn = len(frame) + len(skipped)
     sizes = {"stopped at it": frame[is_known].groupby("finding").size(), "not run": skipped.groupby("finding").size()}
     blinded = pd.DataFrame(sizes).fillna(0).astype(int)
@@ -46,14 +48,15 @@ def measure(frame: pd.DataFrame, skipped: pd.DataFrame, findings: Sequence[Findi
         drawn=drawn,
         compiled=_compiled([Reach.model_validate(note.data) for note in notes if note.kind == "coverage"]),
         passes=pass_table(frame, kinds),
-        by_minimal_case=[f for f in findings if f.state == "known" and f.known_by == "minimal case"],
+        masked=int((kinds == "masked").sum()),
+        not_run=len(skipped),
     )
 
 
 def pass_table(frame: pd.DataFrame, kinds: "pd.Series[str]") -> pd.DataFrame:
     """A pass is tested only by the graphs that it changed, so the verdicts are theirs."""
     graphs = frame[(frame["passes"] != "") & frame["reused"].eq("")]
-    verdicts = graphs["verdict"].mask(kinds == "known", "known")
+    verdicts = graphs["verdict"].mask(kinds.isin(BEHIND_A_FAULT), kinds)
     tried, fired = (graphs[column].astype(str).str.split().explode().dropna() for column in ("passes", "fired"))
     rows = []
     for name in sorted({*tried, *fired}):

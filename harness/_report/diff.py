@@ -13,7 +13,7 @@ from harness._store.table import to_frame
 
 _RIGHT = ["pass", "graph-break"]
 _ABSENT = "this torch has no "
-_NOISE = ("workers", "python", "torch_path", "torch_files", "label")
+_NOISE = ("workers", "python", "torch_path", "torch_files", "torch_fingerprint", "label")
 _WORSE_THAN_A_REFUSAL = ["wrong", "accepted", "hang", "crash"]
 
 SECTIONS = {
@@ -85,11 +85,13 @@ class Diff:
 
 def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
     before, after = _worst_by_case(old), _worst_by_case(new)
-    pairs = before.merge(after, on=["case", "op", "mode"], suffixes=("_old", "_new"))
+    pairs = before.merge(after, on=["case", "op", "mode", "fix"], suffixes=("_old", "_new"))
     diff = Diff(old, new, len(pairs), len(after), environment=_environment_changes(old, new))
     had = {finding.id: finding for finding in old.findings() if finding.state != "fixed"}
     has = {finding.id: finding for finding in new.findings() if finding.state != "fixed"}
     cured = {finding.id for finding in new.findings() if finding.state == "fixed"}
+    same_build = _build(old) is not None and _build(old) == _build(new)
+    evidence: str
     for name, finding in has.items():
         rows = pairs[pairs["finding_new"] == name]
         # A graph break is "right" only next to a failure, not next to another graph break.
@@ -104,7 +106,9 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
             | ((rows["verdict_old"] == "error") & (rows["verdict_new"] == "wrong"))
         ]
         by_chance = name in had and min(finding.hit_rate, had[name].hit_rate) < 1
-        if len(broke) and not by_chance:
+        if same_build and finding.state != "new":
+            section, evidence = "unchanged" if name in had else "newly seen", finding.state
+        elif len(broke) and not by_chance:
             section, evidence = ("regressed", f"{plural(len(broke), 'case')} passed before, such as {_example(broke)}")
         elif len(worse):
             section, evidence = "regressed", f"{plural(len(worse), 'case')} raised before, such as {_example(worse)}"
@@ -125,7 +129,7 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
         elif len(right):
             section, evidence = "fixed", f"{plural(len(right), 'case')} now right, such as {_example(right)}"
         elif name in cured:
-            section, evidence = "fixed", "its witness no longer fails"
+            section, evidence = "fixed", "its example case no longer fails"
         else:
             section, evidence = "no longer covered", "none of its cases was judged again"
         diff.changes[section].append(Change(finding.title, evidence, finding, in_new=False))
@@ -133,10 +137,18 @@ def compare_runs(old: StoredRun, new: StoredRun) -> Diff:
     return diff
 
 
+def _build(stored: StoredRun) -> object:
+    """What two runs must share for any difference between them to be chance. None unless it is a stock release."""
+    environment, settings = stored.run.environment, stored.run.settings
+    if not environment.get("stock") or any(map(settings.get, ("preload", "fix", "config", "cases"))):
+        return None
+    return [environment.get(key) for key in ("torch", "label", "variables")]
+
+
 def _worst_by_case(stored: StoredRun) -> pd.DataFrame:
-    frame = to_frame(stored.results())[["case", "op", "mode", "verdict", "finding", "message", "tried"]]
+    frame = to_frame(stored.results())[["case", "op", "mode", "verdict", "finding", "message", "tried", "fix"]]
     frame = frame.astype({"tried": bool})
-    return frame.sort_values("finding", na_position="last", kind="stable").drop_duplicates(["case", "mode"])
+    return frame.sort_values("finding", na_position="last", kind="stable").drop_duplicates(["case", "mode", "fix"])
 
 
 def _example(rows: pd.DataFrame) -> str:
@@ -146,7 +158,7 @@ def _example(rows: pd.DataFrame) -> str:
 def _add_coverage_changes(diff: Diff, before: pd.DataFrame, after: pd.DataFrame, pairs: pd.DataFrame) -> None:
     passed = pairs[pairs["verdict_old"] == "pass"]
     right = pairs[pairs["verdict_old"].isin(_RIGHT) & pairs["finding_old"].isna()]
-    stopped = right[right["verdict_new"].isin(["unsupported", "unknown"])]
+    stopped = right[right["verdict_new"].isin(["unsupported", "unknown"]) & right["finding_new"].isna()]
     is_refusal = (stopped["verdict_new"] == "unsupported") & stopped["tried_new"]
     for section, title, found in (
         ("regressed", "{} refuses calls that passed", stopped[is_refusal]),

@@ -32,7 +32,7 @@ def junit_xml(run: Run, frame: pd.DataFrame, findings: Sequence[Finding]) -> str
             ElementTree.SubElement(test, outcome, message=printable(message)).text = printable(message)
 
     for finding in findings:
-        outcome = {"new": "failure", "known": "skipped", "fixed": ""}[finding.state]
+        outcome = {"new": "failure", "old": "skipped", "known": "skipped", "fixed": ""}[finding.state]
         add("findings", finding.id, outcome, f"{finding.state}: {finding.title}: {finding.message} ({finding.repro})")
     new = {finding.id for finding in findings if finding.state == "new"}
     for (op, mode), rows in frame.groupby(["op", "mode"]):

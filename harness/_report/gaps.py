@@ -18,7 +18,7 @@ def largest_gaps(frame: pd.DataFrame, coverage: Coverage) -> list[_Gap]:
 
 
 def _of_operations(frame: pd.DataFrame) -> Iterator[_Gap]:
-    judged = frame[frame["verdict"].isin(["pass", "wrong"]) & frame["counts"].ne(False)]
+    judged = frame[frame["verdict"].isin(["pass", "wrong"]) & frame["counts"].ne(False) & (frame["kind"] != "masked")]
     for family, noun in (("collective", "collectives"), ("dtensor", "operations drawn on DTensors")):
         ops = set(frame.loc[frame["family"] == family, "op"])
         for mode in sorted(frame["mode"].unique(), key=MODES.index) if ops else ():

@@ -73,6 +73,7 @@ class Night(BaseModel):
     name: str
     new: int
     known: int
+    old: int = 0
     exit_code: int
     finished: bool = True
     prunable: bool = False  # made by a matrix file with `keep`
@@ -99,9 +100,11 @@ def write_index(
     ran = [(row, row.stored) for row in rows if row.stored]
     found = {row.name: {finding.id: finding for finding in stored.findings()} for row, stored in ran}
     everything = [finding for findings in found.values() for finding in findings.values()]
-    new, known = ({finding.id for finding in everything if finding.state == state} for state in ("new", "known"))
+    new, old, known = ({f.id for f in everything if f.state == state} for state in ("new", "old", "known"))
     grid: dict[str, Finding] = {}
-    for finding in sorted(everything, key=lambda f: (f.id not in new, VERDICTS.index(f.verdict), f.id)):
+    for finding in sorted(
+        everything, key=lambda f: (f.id not in new, f.id not in old, VERDICTS.index(f.verdict), f.id)
+    ):
         grid.setdefault(finding.id, finding)
     regressed = {title for row in rows if row.since for title in row.since.regressed}
     broken = sum(row.broken for row in rows)
@@ -111,6 +114,7 @@ def write_index(
         name=folder.name,
         new=len(new),
         known=len(known),
+        old=len(old),
         exit_code=1 if new or regressed else 2 if incomplete else 0,
         finished=finished,
         prunable=prunable,
@@ -120,6 +124,7 @@ def write_index(
         ("" if finished else "This night was cut short or is still going. ")
         + f"{plural(len(new), 'new finding') if new else 'No new findings'} in {plural(len(ran), 'run')}"
         + (f", {plural(len(regressed), 'regression')}" if regressed else "")
+        + (f"; {len(old)} in the backlog" if old else "")
         + (f"; {broken} broken" if broken else "")
         + (f"; {not_run} not run" if not_run else "")
         + ("; not all that was asked could run." if night.exit_code == 2 else ".")
@@ -132,6 +137,7 @@ def write_index(
         outcomes=outcomes,
         found=found,
         grid=grid,
+        backlog=[finding for finding in grid.values() if finding.id in old],
         links={row.name: link(stored.folder, folder) for row, stored in ran},
         trend=[*history[-29:], night] if history and finished else [],
     )

@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from harness._report.coverage import Coverage
-from harness._report.wording import BASES, conditions, fenced, markdown, plural, run_label, verdict_sentence, web_link
+from harness._report.wording import (
+    BASES,
+    HEADINGS,
+    conditions,
+    fenced,
+    markdown,
+    plural,
+    run_label,
+    verdict_sentence,
+    web_link,
+)
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
 
@@ -19,12 +29,12 @@ def summary(stored: StoredRun, findings: Sequence[Finding], coverage: Coverage) 
     parts = [
         f"## {markdown(verdict_sentence(run, findings))}",
         f"{counts}. Seed {run.seed}, {run.seconds:.0f} s.",
-        f"Known faults blind {coverage.blinded_share:.0%} of the cases.",
+        f"{coverage.blinded_share:.0%} of the cases hit a known or old fault, so they tested nothing else.",
         *(f"> {markdown(text)}" for text in (*stored.warnings, *run.problems, *run.notices[:10])),
     ]
-    for state in ("new", "known", "fixed"):
+    for state, heading in HEADINGS.items():
         if rows := [(f.verdict, f.title, ", ".join(f.modes), f.basis, f.id) for f in findings if f.state == state]:
-            parts += [f"### {state.capitalize()}", table(["verdict", "finding", "modes", "basis", "id"], rows)]
+            parts += [f"### {heading}", table(["verdict", "finding", "modes", "basis", "id"], rows)]
     if not coverage.passes.empty:
         parts += ["### Passes", table(list(coverage.passes.columns), coverage.passes.to_numpy().tolist())]
     if run.unmatched:
@@ -49,6 +59,7 @@ def issue_draft(stored: StoredRun, finding: Finding) -> str:
         f"It takes {plural(finding.world_size, 'rank')}.",
         fenced(finding.message),
         *(["\n".join(f"- {markdown(line)}" for line in triggers)] if triggers else []),
+        *([markdown(finding.control)] if finding.control else []),
         *([f"It shows in about {100 * finding.hit_rate:.2g}% of tries."] if finding.hit_rate < 1 else []),
         *([f"Documented behaviour: {web_link(finding.doc)}"] if finding.doc else []),
         *([BASES[finding.basis]] if finding.basis in BASES else []),

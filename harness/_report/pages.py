@@ -14,7 +14,7 @@ from harness._report.cells import CELL_KINDS, ELSEWHERE
 from harness._report.coverage import Coverage
 from harness._report.gaps import largest_gaps
 from harness._report.steps import grid
-from harness._report.wording import BASES, conditions, plural, printable, run_label, verdict_sentence
+from harness._report.wording import BASES, HEADINGS, conditions, plural, printable, run_label, verdict_sentence
 from harness._settings import shipped_plan
 from harness._store import writer
 from harness._store.reader import StoredRun
@@ -58,6 +58,7 @@ def report_page(
         new={finding.id for finding in findings if finding.state == "new"},
         files=[result for result in stored.results() if result.family in _OF_FILES] if of_files else [],
         bases=BASES,
+        headings=HEADINGS,
         choices=filter_choices(frame, findings),
         gaps=largest_gaps(frame, coverage),
         conditions=conditions(stored.run),
@@ -77,8 +78,8 @@ def is_in_night(folder: Path) -> bool:
 def _replay_command(stored: StoredRun, finding: Finding) -> str:
     settings = stored.run.settings
     flags = [f"--{flag}" for flag in ("fix", "strict") if settings.get(flag)]
-    for flag in filter(settings.get, ("preload", "cases", "known")):
-        flags += [f"--{flag}", settings[flag]]
+    for flag in filter(settings.get, ("preload", "baseline", "baseline_preload", "cases", "known")):
+        flags += [f"--{flag.replace('_', '-')}", settings[flag]]
     if finding.family in _OF_FILES and not shipped_plan(file := str(finding.spec.get("file", ""))):
         flags += ["--file", file]
     flags += [part for setting in settings.get("config") or () for part in ("--config", setting)]

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from harness._report.cells import CELL_KINDS, Cell, Kind, cells_by
+from harness._report.cells import BEHIND_A_FAULT, CELL_KINDS, Cell, Kind, cells_by
 
 KINDS: tuple[Kind, ...] = (
     *CELL_KINDS[:1],
     ("silent", "▲", "known to be silently wrong"),
-    *CELL_KINDS[1:2],
+    *CELL_KINDS[1:3],
     ("known", "△", "known to raise, hang or crash"),
-    *CELL_KINDS[3:],
+    *CELL_KINDS[4:],
 )
 COLUMNS = {
     "replicate": "replicated",
@@ -35,7 +35,7 @@ class Row:
 
 def placement_rows(frame: pd.DataFrame) -> list[Row]:
     """`frame` has a `kind` for each result."""
-    kinds = frame["kind"].mask((frame["kind"] == "known") & (frame["verdict"] == "wrong"), "silent")
+    kinds = frame["kind"].mask(frame["kind"].isin(BEHIND_A_FAULT) & (frame["verdict"] == "wrong"), "silent")
     spread = frame.assign(kind=kinds, placed=frame["placed"].astype(str).str.split()).explode("placed")
     cells = cells_by(spread, ["op", "placed"], KINDS)
     return [

@@ -19,8 +19,9 @@ def _without_a_case(asked: Sequence[Asked], frame: pd.DataFrame) -> Iterator[tup
     frame = frame.assign(op=[case.rpartition("-")[0] for case in frame["case"]])  # as drawn, not the call at fault
     for each in asked:
         own = frame[frame[each.key].isin(each.among)]
-        if own["kind"].isin(["unsupported", "unknown"]).all():
+        if own["kind"].isin(["unsupported", "unknown", "masked"]).all():
             reasons = own["reason"].where(own["reason"] != "", own["message"])
+            reasons = reasons.mask(own["kind"] == "masked", "an older fault masks them")
             why = f"none of its cases could be judged ({reasons.mode()[0]})" if len(own) else "no case of it ran"
             yield _NOUNS[each.key] + each.name, why
 

@@ -11,6 +11,7 @@ BASES = {
     "modes-disagree": "Nothing is promised here, but eager and compiled code disagree.",
     "unspecified": "The documentation does not promise otherwise, so upstream may not call it a fault.",
 }
+HEADINGS = {"new": "New", "old": "Backlog", "known": "Known", "fixed": "Fixed"}
 UNTRIAGED = "a failing case was not triaged; replay it by its id"
 _MARKUP = re.compile(r"[\\`*\[\]|#~$!]|(?<=:)/|_(?![^\W_])")  # an underscore before a letter ends no emphasis
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -70,8 +71,14 @@ def verdict_sentence(run: Run, findings: Sequence[Finding]) -> str:
         if UNTRIAGED in run.problems
         else "No new findings"
     )
-    others = [f"{count} {state}" for state in ("known", "fixed") if (count := sum(f.state == state for f in findings))]
+    others = [
+        f"{count} {state}" for state in ("old", "known", "fixed") if (count := sum(f.state == state for f in findings))
+    ]
     sentence = f"{head} on {run_label(run)}" + (f" ({', '.join(others)})" if others else "")
+    if (baseline := run.settings.get("baseline")) == "none":
+        sentence += ", going by known.toml alone, which masks the wrong values that it matches"
+    elif baseline:
+        sentence += f", held to {baseline}"
     if run.status != "complete":
         return f"{sentence}, but the run {'failed' if run.status == 'failed' else 'did not finish'}."
     if run.untested:

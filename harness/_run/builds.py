@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
 INDEX_VARIABLE = "CONFORM_TORCH_INDEX"
 CPU_SIZE = "about 200 MB, 1 GB on disk"
 CUDA_SIZE = "about 3 GB with the CUDA libraries, up to 7 GB on disk"
@@ -46,7 +47,7 @@ def announce_default_build(release: str) -> None:
 
 
 def install_here(release: str) -> int:
-    """Into the environment that runs this. A build of that release that is already there stays."""
+    """Into the environment that runs this. A build of that release that is already there stays, and is not stock."""
     if any(found.version.partition("+")[0] == release for found in metadata.distributions(name="torch")):
         return 0
     pip = [sys.executable, "-m", "pip"]
@@ -54,7 +55,13 @@ def install_here(release: str) -> int:
         wheel = fetch_cpu_wheel(pip, release, Path(folder))
         if wheel is None:
             announce_default_build(release)
-        return subprocess.run([*pip, "install", "--quiet", str(wheel or f"torch=={release}")]).returncode
+        failed = subprocess.run([*pip, "install", "--quiet", str(wheel or f"torch=={release}")]).returncode
+    return failed or seal(sys.executable)
+
+
+def seal(python: str) -> int:
+    """Marks a torch that we have just installed as stock. Gives an exit code."""
+    return subprocess.run([python, "-I", str(BOOT), "seal"]).returncode
 
 
 if __name__ == "__main__":

@@ -7,7 +7,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +21,7 @@ from packaging.version import Version
 from harness._cache import cache_root
 from harness._errors import ConformError
 from harness._run import builds
-from harness._run.probe import active_interpreter
+from harness._run.probe import active_interpreter, probe
 
 RELEASES = (
     *("2.8.0", "2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1"),
@@ -52,14 +55,18 @@ def interpreter_for(release: str | None, device: str) -> str:
         raise ConformError(f"torch-xla needs a numbered release of torch; use {XLA_RELEASE}")
     if not xla and _own_torch_serves(release, device):
         return sys.executable
-    try:
-        if release == "nightly":
-            return _nightly(os.environ.get("CONFORM_NIGHTLY_FLAVOUR", "cu130" if device == "cuda" else "cpu"))
-        return _numbered(release, device)
-    except OSError as error:
-        raise ConformError(
-            f"cannot build an environment in {cache_root()} ({error.strerror}); free some space or set CONFORM_CACHE"
-        ) from error
+    if release == "nightly":
+        return _nightly(os.environ.get("CONFORM_NIGHTLY_FLAVOUR", "cu130" if device == "cuda" else "cpu"))
+    return _numbered(release, device)
+
+
+def stock_interpreter(release: str, device: str) -> str:
+    """An environment that has changed since we built it is left as it is, and a second one is built beside it."""
+    usual = partial(interpreter_for, release, device)
+    for build in (usual, partial(_numbered, release, device), partial(_numbered, release, device, "-stock")):
+        if probe(python := build(), "cpu", None, None, control=True)["stock"]:
+            return python
+    raise ConformError(f"{Path(python).parent.parent} has changed since it was built; delete it")
 
 
 def default_interpreter(device: str) -> str:
@@ -92,12 +99,13 @@ def _own_torch_serves(release: str, device: str) -> bool:
     return bool(build.get("cuda") or build.get("hip"))
 
 
-def _numbered(release: str, device: str) -> str:
+def _numbered(release: str, device: str, suffix: str = "") -> str:
     name, cpu_name, others = f"torch-{release}", f"torch-{release}-cpu", []
     if device in ("xla", "tpu"):
         tpu = has_tpu()  # libtpu is large, and of no use without a chip
         name = cpu_name = f"{'tpu' if tpu else 'xla'}-{release}"
         others = [f"torch-xla{'[tpu]' if tpu else ''}=={release}"]
+    name, cpu_name = name + suffix, cpu_name + suffix
     stamp = " ".join([f"torch=={release}", *others, ""])  # as in the environments that users already have
     with _lock(name):
         for candidate in [name] if device == "cuda" else [cpu_name, name]:
@@ -110,7 +118,9 @@ def _numbered(release: str, device: str) -> str:
                 if wheel := builds.fetch_cpu_wheel(pip, release, Path(folder)):
                     return _build(cpu_name, base, stamp, [str(wheel), *others, *_EXTRAS])
         builds.announce_default_build(release)
-        return _build(name, base, stamp, [f"torch=={release}", *others, *_EXTRAS])
+        # uv links files from its cache, where an edit to another environment's torch would have reached them.
+        torch = f"torch=={release}"
+        return _build(name, base, stamp, ["--no-cache", "--no-deps", torch], [torch, *others, *_EXTRAS])
 
 
 def _nightly(flavour: str) -> str:
@@ -151,9 +161,16 @@ def _folder(name: str) -> Path:
     return cache_root() / "envs" / name
 
 
-def _lock(name: str) -> FileLock:
-    _folder(name).parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(_folder(f"{name}.lock"))
+@contextmanager
+def _lock(name: str) -> Iterator[None]:
+    try:
+        _folder(name).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(_folder(f"{name}.lock")):
+            yield
+    except OSError as error:
+        raise ConformError(
+            f"cannot build an environment in {cache_root()} ({error.strerror}); free some space or set CONFORM_CACHE"
+        ) from error
 
 
 def _complete(name: str, stamp: str) -> str | None:
@@ -173,6 +190,7 @@ def _build(name: str, base: str, stamp: str, *installs: list[str]) -> str:
         if (done := _uv(*step)).returncode:
             cause = " ".join(done.stderr.split())[:300]
             raise ConformError(f"could not build {name} ({cause}); check the release, the network and the disk")
+    builds.seal(python)
     (folder / "complete").write_text(stamp)
     return python
 

@@ -149,7 +149,13 @@ class Pool:
                 self.close()
                 if self._plan.options.nnodes > 1:
                     break  # only the user can start the other nodes again
-        hint = "the --preload file" if self._plan.preload else "--backend and `conform doctor`"
+        hint = (
+            "--baseline-preload"
+            if self._plan.is_control
+            else "the --preload file"
+            if self._plan.preload
+            else "--backend and `conform doctor`"
+        )
         raise ConformError(f"the workers could not start ({cause}); check {hint}")
 
     def _spawn(self, world_size: int) -> None:

@@ -14,10 +14,10 @@ from typing import Any
 
 from harness._cache import cache_root
 from harness._errors import ConformError
-
-BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
+from harness._run.builds import BOOT
 
 _RELEVANT = ("TORCH", "PYTORCH_", "NCCL_", "GLOO_", "XLA_", "PJRT_", "TPU_", "CUDA_", "OMP_", "CXX")
+_CHANGES_TORCH = ("torch", "torch_xla", "sitecustomize.py", "sitecustomize")
 _SENSITIVE = ("SECRET", "TOKEN", "KEY", "PASS", "CREDENTIAL", "AUTH", "COOKIE", "URL")
 
 
@@ -30,17 +30,20 @@ def active_interpreter() -> str:
     return sys.executable
 
 
-def find_interpreter(name: str) -> str:
+def find_interpreter(name: str, flag: str = "--python") -> str:
     found = shutil.which(os.path.expanduser(name))  # noqa: PTH111
     if not found:
-        raise ConformError(f"no Python interpreter at {name}; give --python the path of one that has torch")
+        raise ConformError(f"no Python interpreter at {name}; give {flag} the path of one that has torch")
     return str(Path(found).absolute())  # not resolved: a virtual environment's python is a link
 
 
-def worker_environment(python: str, device: str) -> dict[str, str]:
-    """The user's variables, less those of an enclosing torchrun or pytest."""
+def worker_environment(python: str, device: str, *, control: bool = False) -> dict[str, str]:
+    """The user's variables, less those of an enclosing torchrun or pytest. A `control` keeps to its own torch."""
     inherited = ("TORCHELASTIC_", "PYTEST_", "PET_", "PYTHON_EXEC")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    if control and (folders := variables.get("PYTHONPATH")):
+        harmless = (f for f in folders.split(os.pathsep) if not any(Path(f, n).exists() for n in _CHANGES_TORCH))
+        variables["PYTHONPATH"] = os.pathsep.join(harmless)
     if Path(python).is_relative_to(cache_root()):
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # uv installs none, and torch loads five times slower without
     if device in ("xla", "tpu"):
@@ -50,7 +53,9 @@ def worker_environment(python: str, device: str) -> dict[str, str]:
     return variables
 
 
-def probe(python: str, device: str, backend: str | None, preload: tuple[str, str] | None) -> dict[str, Any]:
+def probe(
+    python: str, device: str, backend: str | None, preload: tuple[str, str] | None, *, control: bool = False
+) -> dict[str, Any]:
     request = json.dumps({"device": device, "backend": backend, "preload": preload})
     try:
         done = subprocess.run(
@@ -59,7 +64,7 @@ def probe(python: str, device: str, backend: str | None, preload: tuple[str, str
             capture_output=True,
             text=True,
             errors="replace",
-            env=worker_environment(python, device),
+            env=worker_environment(python, device, control=control),
             timeout=300,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -15,8 +15,9 @@ from typing import Any
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
+from harness._run.builds import BOOT
 from harness._run.channel import Channel
-from harness._run.probe import BOOT, worker_environment
+from harness._run.probe import worker_environment
 from harness._run.scratch import Scratch
 from harness._settings import Plan
 from harness._worker import wire
@@ -47,7 +48,8 @@ class Torchrun:
         except ConformError:
             self._scratch.remove()
             raise
-        variables = worker_environment(plan.python, plan.device) | {wire.SECRET_VARIABLE: secret}
+        variables = worker_environment(plan.python, plan.device, control=plan.is_control)
+        variables[wire.SECRET_VARIABLE] = secret
         own = backend.environment(slot, plan.jobs, plan.environment["devices"])
         own |= {name: str(_LONG_RECORD) for name in own if name.endswith("_BUFFER_SIZE") and plan.options.files}
         build = "\n".join(plan.environment[key] for key in ("torch", "torch_commit", "torch_path", "torch_files"))

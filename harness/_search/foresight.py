@@ -7,12 +7,12 @@ from harness._families.base import Target
 from harness._families.registry import FAMILIES, Families
 from harness._families.subject import Subject
 from harness._judge.verdict import Judgement
-from harness._modes import EAGER
+from harness._known.entries import Entry
+from harness._known.faults import KnownFaults
+from harness._known.matcher import selects
 from harness._passes import OFF, ON
 from harness._search.refusals import Refusals, has_subgroup, is_lopsided
 from harness._settings import Plan
-from harness._triage.known import Entry
-from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
 
 
@@ -84,15 +84,13 @@ class Foresight:
         return (entry for entry in predicted if not (subject.source.long and entry.family == subject.family))
 
     def _predicted(self, subject: Subject, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
-        modes = {mode, EAGER} if subject.source.runs_eager_code else {mode}
         # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
-        for entry in (*self._known.in_force, *(self._known.drafts if self._plan.budget else ())):
-            alike = not set(verdicts).isdisjoint(entry.verdicts) and any(map(entry.covers_mode, modes))
+        drafts = [entry for own in self._known.drafts.values() for entry in own] if self._plan.budget else []
+        for at, entry in enumerate([*self._known.in_force, *drafts]):
             if (
-                alike
-                and not FAMILIES[entry.family].audited  # only a run shows which steps a case takes
-                and entry.covers_family(subject.family)
-                and entry.covers_calls(subject.traits)
-                and self._known.stands(entry)
+                not FAMILIES[entry.family].audited  # only a run shows which steps a case takes
+                and not set(verdicts).isdisjoint(entry.bare_verdicts)
+                and selects(entry, subject, mode, partly_eager=subject.source.runs_eager_code)
+                and (at >= len(self._known.in_force) or self._known.stands(entry))
             ):
                 yield entry

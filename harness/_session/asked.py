@@ -19,7 +19,7 @@ _WORD = re.compile(r"(?!(?:and|or|not)(?![^\s()]))([^\s()]+)|[^\s()]+")
 def check_spelling(plan: Plan, tasks: Sequence[Task], families: Families, entry_ids: Collection[str]) -> None:
     """A word of -k may name what this run leaves out, as in `not dataflow`, but it must name something."""
     targets = [target for family in families.values() for target in family.targets.values()]
-    ops = sorted({each.op for each in (*targets, *tasks)})
+    ops = sorted({target.op for target in targets} | {task.op for task in tasks})
     names = [*ops, *entry_ids, Path(plan.cases).name, *(name for task in tasks for name in task.keywords)]
     for word, _ in _words(plan.options.keyword):
         if not any(word.lower() in name.lower() for name in names):

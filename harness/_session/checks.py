@@ -9,18 +9,17 @@ from typing import Any
 from harness._errors import TaskError
 from harness._families.files import FileFamily, NoReference, Trial
 from harness._families.subject import Subject
-from harness._judge.verdict import Judgement, as_reported
+from harness._judge.verdict import Judgement, as_reported, undecided
+from harness._known.decision import Decider, Decision
+from harness._known.faults import KnownFaults
 from harness._modes import EAGER
 from harness._session.journal import Journal
 from harness._settings import Plan, shipped_plans
 from harness._store.records import Note
 from harness._triage.dossier import Dossiers
-from harness._triage.failure import Failure
 from harness._triage.inquiry import Inquiry
-from harness._triage.known import Entry
-from harness._triage.remedies import Remedies, excusing
-from harness._triage.witnesses import KnownFaults
 from harness._trials.executor import Executor
+from harness._trials.failure import Failure
 
 TRIAGE_SECONDS = 60.0  # for all files, unless `check` has a --budget
 _SHOWN_BREAKS = 5
@@ -32,15 +31,10 @@ class _OutOfTime(Exception):
 
 class Checks:
     def __init__(
-        self, plan: Plan, executor: Executor, journal: Journal, known: KnownFaults, dossiers: Dossiers
+        self, plan: Plan, executor: Executor, journal: Journal, known: KnownFaults, decider: Decider, dossiers: Dossiers
     ) -> None:
-        self._plan, self._executor, self._journal, self._known, self._dossiers = (
-            plan,
-            executor,
-            journal,
-            known,
-            dossiers,
-        )
+        self._plan, self._executor, self._journal = plan, executor, journal
+        self._known, self._decider, self._dossiers = known, decider, dossiers
         self.untold: list[str] = []  # lines for the terminal
         self.seconds = 0.0  # spent on verdicts and triage
         self._open: list[tuple[Inquiry, dict[str, float]]] = []  # each with the seconds that its modes took
@@ -89,13 +83,18 @@ class Checks:
         """A finding is published with its verdict, so that a run which is cut short still has it."""
         judgement, finding = by_mode[mode], None
         own = [each for each, _ in self._open if each.by_mode is by_mode]
-        if judgement.is_fault and (entry := self._excuse(family, Failure(subject, mode, judgement))):
-            self._journal.publish(self._dossiers.known(entry, Failure(subject, mode, judgement), "known"))
+        failure = Failure(subject, mode, judgement)
+        decision = self._decide(failure)
+        if decision.state == "unknown":
+            judgement = undecided(judgement, decision.control)
+        elif entry := decision.entry:
+            self._journal.publish(self._dossiers.known(entry, failure, "known", decision.control))
             finding = entry.id
         elif judgement.is_fault:
             alike = (each for each in own if each.failure.judgement.resembles(judgement))
-            failure = Failure(subject, mode, judgement)
             inquiry = next(alike, None) or Inquiry(self._plan, family, self._dossiers, failure, by_mode)
+            if inquiry not in own or decision.state == "new":
+                inquiry.decision = decision
             finding = inquiry.id
             if finding not in self._claimed:
                 self._claimed.add(finding)
@@ -103,14 +102,13 @@ class Checks:
                 own.append(inquiry)
         for inquiry in own:
             self._journal.publish(inquiry.finding())
-        self._journal.record(subject, mode, judgement, seconds[mode], finding)
+        self._journal.record(subject, mode, judgement, seconds[mode], finding, masked=decision.masked)
         self.untold += _verdict_lines(family, subject, mode, as_reported(subject.expected, mode, judgement))
 
-    def _excuse(self, family: FileFamily[Any], failure: Failure) -> Entry | None:
+    def _decide(self, failure: Failure) -> Decision:
         """Only in a search, and for the shipped files. A user's own file is never excused."""
-        if self._plan.options.files or Path(failure.subject.source.path).parent != shipped_plans():
-            return None
-        return excusing(self._known.in_force, Remedies(self._plan, family, self._executor.trial, failure), failure)
+        shipped = not self._plan.options.files and Path(failure.subject.source.path).parent == shipped_plans()
+        return self._decider.decide(failure) if shipped and failure.judgement.is_fault else Decision("new")
 
     def triage(self, say: Callable[[str], None]) -> None:
         """Every failure is located before any cure is tried."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
+from harness._known.entries import Entry
 from harness._modes import EAGER, uses_inductor
 from harness._search.draws import space_on, stream
 from harness._search.refusals import is_lopsided
@@ -14,7 +15,6 @@ from harness._session.engine import Engine
 from harness._session.table_trials import try_table
 from harness._session.witness import run_witness
 from harness._settings import Plan
-from harness._triage.known import Entry
 
 _EAGER_CASES, _CHEAP_GRAPHS = 8, 3  # for each operation; Inductor gets the plain case alone
 _MOST_DRAWS = 40
@@ -36,7 +36,7 @@ def _listed(plan: Plan, entries: Sequence[Entry]) -> Iterator[tuple[str, _Examin
     yield "table", try_table
     yield "refusals", _survey
     for entry in entries:
-        if entry.unconfirmed and entry.covers_place(plan):
+        if not entry.is_confirmed and entry.witness and entry.covers_place(plan):
             yield entry.id, partial(_confirm, entry)
     yield from ((mode, partial(_each_operation, mode)) for mode in plan.modes)
 
@@ -50,7 +50,7 @@ def _survey(engine: Engine) -> None:
 
 def _confirm(entry: Entry, engine: Engine) -> None:
     tried = run_witness(entry, engine)
-    answer = "its witness cannot run here" if not tried else "seen" if entry.id in engine.journal.hit else "not seen"
+    answer = "its example cannot run here" if not tried else "seen" if entry.id in engine.journal.hit else "not seen"
     assumptions.record(engine, "note", f"{entry.title}: {answer}")
 
 

@@ -2,12 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness._backends import make_backend
 from harness._families.registry import Families
-from harness._families.subject import Subject
-from harness._judge.verdict import Judgement, as_reported
+from harness._families.subject import Patch, Subject
+from harness._judge.verdict import Judgement, as_reported, undecided
+from harness._known.control import Controls
+from harness._known.decision import Decider
+from harness._known.entries import Entry
+from harness._known.faults import KnownFaults
 from harness._run.pool import Pool
 from harness._search.foresight import Foresight
 from harness._search.turn import Turn
@@ -15,13 +20,11 @@ from harness._session.checks import Checks
 from harness._session.journal import Journal
 from harness._session.memory import Memory
 from harness._settings import Plan
-from harness._store.records import Note
+from harness._store.records import Finding, Note
 from harness._triage.clock import Clock
-from harness._triage.failure import Failure
-from harness._triage.known import Entry
-from harness._triage.triager import Triager
-from harness._triage.witnesses import KnownFaults
+from harness._triage.triager import Attribution, Triager
 from harness._trials.executor import Executor
+from harness._trials.failure import Failure
 
 
 class Engine:
@@ -42,11 +45,17 @@ class Engine:
         self.journal = Journal(Path(plan.folder), families, self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
-        self.triager = Triager(plan, self.executor, families, self.known, self.clock, say)
-        self.checks = Checks(plan, self.executor, self.journal, self.known, self.triager.dossiers)
+        self._controls = Controls(plan, families, slot, say)
+        decider = Decider(plan, self.executor, families, self.known, self._controls.get)
+        self.triager = Triager(plan, self.executor, families, self.known, decider, self.clock, say)
+        self.checks = Checks(plan, self.executor, self.journal, self.known, decider, self.triager.dossiers)
         self._memory = Memory()
         self._leads: list[Failure] = []
         self._noted_sizes: set[int] = set()
+
+    def close(self) -> None:
+        self._controls.close()
+        self.executor.pool.close()
 
     def run(self, search: Iterable[Turn]) -> None:
         for turn in search:
@@ -59,15 +68,25 @@ class Engine:
                 self.check(lead.subject, lead.mode)
 
     def check(
-        self, subject: Subject, mode: str, *, tries: int = 1, always: bool = False, after: Subject | None = None
+        self,
+        subject: Subject,
+        mode: str,
+        *,
+        tries: int = 1,
+        always: bool = False,
+        after: Subject | None = None,
+        carried: Finding | None = None,
     ) -> Judgement | None:
-        """A known fault that would cost the workers is left to its witness, unless `always`.
+        """A case that would meet a known hang or crash runs only under that fault's fix, or also as it is if `always`.
 
         `after` is the subject that has just run, whose compiled function this one shares.
         """
-        if not always and (entry := self.foresight.left_to_witness(subject, mode)):
-            self.journal.record(subject, mode, Judgement(entry.verdicts[0]), finding=entry.id, skipped=True)
-            return None
+        if entry := self.foresight.left_to_witness(subject, mode):
+            ran = self._check_under_fix(subject, mode, entry, carried)
+            if not (ran or always):
+                self.journal.record(subject, mode, Judgement(entry.bare_verdicts[0]), finding=entry.id, skipped=True)
+            if not always:
+                return None
         started, reused, family = time.monotonic(), "", self.families[subject.family]
         if after is None:
             judgement = self.executor.repeat(subject, mode, tries)
@@ -78,25 +97,52 @@ class Engine:
             subject, judgement = next((each for each in again if each[1].is_fault), (subject, judgement))
         elif not judgement.outcome.compiled_anew:
             reused = "data" if family.sizes(subject.case) == family.sizes(after.case) else "shapes"
-        self.settle(subject, mode, judgement, time.monotonic() - started, reused)
+        self.settle(subject, mode, judgement, time.monotonic() - started, reused, carried)
         return as_reported(subject.expected, mode, judgement)
 
-    def settle(self, subject: Subject, mode: str, judgement: Judgement, seconds: float, reused: str = "") -> None:
-        finding = None
+    def _check_under_fix(self, subject: Subject, mode: str, entry: Entry, carried: Finding | None) -> bool:
+        """False if there is no fix, or this torch does not take it."""
+        if not entry.fix or {"hang", "crash"}.isdisjoint(entry.verdicts):
+            return False
+        fixed, started = replace(subject, patch=Patch((entry.fix,))), time.monotonic()
+        judgement = self.executor.trial(fixed, mode)
+        if judgement.verdict == "unsupported" and not judgement.detail:
+            return False
+        self.settle(fixed, mode, judgement, time.monotonic() - started, carried=carried)
+        return True
+
+    def settle(
+        self,
+        subject: Subject,
+        mode: str,
+        judgement: Judgement,
+        seconds: float,
+        reused: str = "",
+        carried: Finding | None = None,
+    ) -> None:
+        failure, found = Failure(subject, mode, judgement), Attribution(None)
         try:
             if judgement.is_fault:
-                found = self.triager.attribute(Failure(subject, mode, judgement))
-                finding = found.id
-                if found.finding:
-                    self.journal.publish(found.finding)
-                for minimal in found.minimal:  # so that --cases-from and diff have it too
-                    self.journal.record(minimal.subject, minimal.mode, minimal.judgement, finding=finding)
-                self._leads += found.leads
-            self.foresight.learn(subject, judgement, finding)
+                found = self.triager.attribute(failure, carried)
+            elif judgement.verdict == "unsupported" and judgement.tried:
+                found = self.triager.attribute_refusal(failure)
+            if found.finding:
+                self.journal.publish(found.finding)
+            for minimal in found.minimal:  # so that --cases-from and diff have it too
+                self.journal.record(
+                    minimal.subject, minimal.mode, minimal.judgement, finding=found.id, masked=found.masked
+                )
+            self._leads += found.leads
+            self.foresight.learn(subject, judgement, found.id if judgement.is_fault else None)
         finally:  # an interrupt while shrinking must not lose the verdict
             self.store_incidents()
-            failed_op = self.known.failed_op(finding, Failure(subject, mode, judgement)) if finding else ""
-            self.journal.record(subject, mode, judgement, seconds, finding, reused=reused, failed_op=failed_op)
+            failed_op = self.known.failed_op(found.id, failure) if found.id else ""
+            judgement = undecided(judgement, found.unknown) if found.unknown else judgement
+            self.journal.record(
+                subject, mode, judgement, seconds, found.id, reused=reused, failed_op=failed_op, masked=found.masked
+            )
+            if found.unknown:
+                self.journal.problem(found.unknown)
 
     def store_incidents(self) -> None:
         """What the trials have met with on the way: new workers, lost ones, and faults that did not come back."""

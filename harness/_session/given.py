@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from harness._families.files import FileFamily, read_all
 from harness._families.registry import Families
 from harness._families.stored import NOTHING_OWN, Own, Refused, shown
 from harness._families.subject import Subject
+from harness._known.entries import load_known
 from harness._program.nodes import Inapplicable
 from harness._session.engine import Engine
 from harness._session.witness import run_witness
 from harness._settings import Options, Plan, shipped_cases
 from harness._store.reader import StoredRun
 from harness._store.records import Finding
-from harness._triage.failure import tries_for
-from harness._triage.known import load_known
+from harness._trials.failure import tries_for
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Given:
     tries: int = 1
     reused: bool = False  # it shared the graph of the case before it
     own: Own = NOTHING_OWN
+    carried: Finding | None = None
 
 
 def own_code(options: Options) -> Own:
@@ -46,6 +47,15 @@ def own_code(options: Options) -> Own:
 def finding_cases(finding: Finding, modes: Iterable[str], own: Own) -> list[Given]:
     tries = tries_for(finding.hit_rate)
     return [Given(finding.family, finding.case, finding.spec, mode, tries, own=own) for mode in modes]
+
+
+def carry(finding: Finding, own: Own, engine: Engine) -> None:
+    """One of the backlog is replayed in one mode. If chance spares it on a build that cannot change, it stays."""
+    modes = [mode for mode in finding.modes if mode in engine.plan.modes][: 1 if finding.state == "old" else None]
+    run_given([replace(each, carried=finding) for each in finding_cases(finding, modes, own)], True, engine)
+    pinned = engine.plan.stock_release == engine.plan.baseline and not engine.plan.options.fix
+    if finding.state == "old" and pinned and not engine.journal.hit and engine.plan.stock_release in finding.control:
+        engine.journal.publish(finding)
 
 
 def check_stored(cases: Iterable[Given], world_size: int, families: Families) -> None:
@@ -92,7 +102,7 @@ def run_given(cases: Iterable[Given], always: bool, engine: Engine) -> None:
             after = (
                 compiled if given.reused and compiled and compiled.source.function == subject.source.function else None
             )
-            engine.check(subject, given.mode, tries=given.tries, always=always, after=after)
+            engine.check(subject, given.mode, tries=given.tries, always=always, after=after, carried=given.carried)
             compiled = after or subject
 
 

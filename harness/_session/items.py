@@ -13,6 +13,7 @@ import torch
 from harness._cache import prune_compile_caches
 from harness._errors import ConformError, TaskError
 from harness._families.registry import FAMILIES
+from harness._known.entries import load_known
 from harness._modes import EAGER
 from harness._run.pool import Pool
 from harness._search.scheduler import Scheduler, survey_refusals
@@ -23,7 +24,6 @@ from harness._session.tasks import Task, list_tasks, listed_as, pooled
 from harness._session.terminal import Terminal
 from harness._settings import Plan
 from harness._store.records import Note
-from harness._triage.known import load_known
 from harness._weights import REFUSAL_SURVEY
 
 _PRUNING_SECONDS = 300
@@ -102,7 +102,7 @@ class Workload:
 
     def pytest_unconfigure(self) -> None:
         if self._engine:
-            self._engine.executor.pool.close()
+            self._engine.close()
 
     def run(self, task: Task) -> None:
         engine = self._engine

@@ -17,10 +17,16 @@ class Journal:
         self._folder, self._families, self._passes_on = folder, families, passes_on
         self.new_findings: dict[str, str] = {}  # titles by id
         self.hit: set[str] = set()  # the findings that the current item ran into
+        self._problems: set[str] = set()
         self.asked = True  # whether the current item is a part of what the run was asked to test
 
     def note(self, note: Note) -> None:
         writer.append(self._folder, writer.NOTES, note)
+
+    def problem(self, text: str) -> None:
+        if text not in self._problems:
+            self._problems.add(text)
+            self.note(Note(kind="problem", text=text))
 
     def publish(self, finding: Finding) -> None:
         if finding.state == "new":
@@ -38,6 +44,7 @@ class Journal:
         reused: str = "",
         skipped: bool = False,
         failed_op: str = "",
+        masked: bool = False,
     ) -> None:
         judgement = as_reported(subject.expected, mode, judgement)
         self.hit |= {finding} if finding and not skipped else set()
@@ -69,6 +76,8 @@ class Journal:
             breaks=judgement.outcome.breaks,
             errors=by_layer(judgement.measures),
             asked=self.asked,
+            masked=masked,
+            fix=" ".join(subject.patch.fixes),
             spec=subject.spec,
         )
         writer.append(self._folder, writer.SKIPPED if skipped else writer.RESULTS, result)

@@ -27,6 +27,8 @@ def begin(plan: Plan) -> Plan:
         "strict": options.strict,
         "fix": options.fix,
         "preload": plan.preload and plan.preload[1],
+        "baseline": plan.baseline,
+        "baseline_preload": plan.baseline_preload and plan.baseline_preload[1],
         "cases": plan.cases if options.cases else None,
         "known": plan.known if options.known else None,
         "shard": options.shard,
@@ -46,7 +48,9 @@ def finish(plan: Plan, status: Status) -> StoredRun:
     stored.run.status = status
     stored.run.seconds = round(time.time() - plan.started, 1)
     _revise(stored)
-    if status == "complete" and any(finding.state == "new" and finding.upstream for finding in stored.findings()):
+    if status == "complete" and any(
+        finding.state in ("new", "old") and finding.upstream for finding in stored.findings()
+    ):
         writer.write(stored.folder / "collect_env.txt", collect_env(plan.python, plan.environment))
     build_report(stored)
     return stored

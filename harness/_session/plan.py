@@ -14,6 +14,7 @@ from harness._backends import make_backend
 from harness._backends.base import Backend, Unusable
 from harness._errors import ConformError
 from harness._modes import MODES, uses_inductor
+from harness._run.baseline import resolve_baseline
 from harness._run.environments import default_interpreter
 from harness._run.machine import compiler_problem
 from harness._run.probe import find_interpreter, probe, relevant_variables
@@ -30,11 +31,12 @@ _BYTES_PER_PROCESS = 500 << 20
 
 def make_plan(options: Options) -> Plan:
     started = time.time()
+    stored_modes = None
     if options.cases_from:
-        options = with_stored_defaults(options, StoredRun.open(options.cases_from))
+        options, stored_modes = with_stored_defaults(options, StoredRun.open(options.cases_from))
     device = options.device or "cpu"
     python = find_interpreter(options.python or default_interpreter(device))
-    preload = (read_python(Path(options.preload)), str(Path(options.preload).resolve())) if options.preload else None
+    preload = _preload(options.preload)
     if device in ("xla", "tpu") and options.backend not in (None, "xla"):
         raise ConformError(f"--device {device} has only the xla backend; leave out --backend")
     with ThreadPoolExecutor(1) as waiting:
@@ -64,7 +66,7 @@ def make_plan(options: Options) -> Plan:
         device=backend.device,
         backend=backend.name,
         world_sizes=world_sizes,
-        modes=_modes(options, backend),
+        modes=_modes(options, backend, stored_modes),
         seed=fresh_seed() if seed is None else seed,
         timeout=options.timeout or _TIMEOUT_SECONDS * backend.slowness,
         budget=options.budget or profile.budget,
@@ -77,7 +79,13 @@ def make_plan(options: Options) -> Plan:
         environment=environment,
         notices=notices,
         started=started,
+        baseline=resolve_baseline(options, facts),
+        baseline_preload=_preload(options.baseline_preload),
     )
+
+
+def _preload(name: str | None) -> tuple[str, str] | None:
+    return (read_python(Path(name)), str(Path(name).resolve())) if name else None
 
 
 def _limit(options: Options) -> float | None:
@@ -118,12 +126,10 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
     return sizes
 
 
-def _modes(options: Options, backend: Backend) -> list[str]:
+def _modes(options: Options, backend: Backend, stored: list[str] | None) -> list[str]:
     possible = {*backend.modes, *backend.nightly_modes, *backend.ladder}
-    modes = options.modes or [
-        *backend.modes,
-        *(backend.nightly_modes if options.profile == "nightly" or options.doctor else ()),
-    ]
+    more = backend.nightly_modes if options.profile == "nightly" or options.doctor else ()
+    modes = options.modes or stored or [*backend.modes, *more]
     if impossible := [mode for mode in modes if mode not in possible]:
         choices = ", ".join(sorted(possible, key=MODES.index))
         raise ConformError(f"mode {impossible[0]} does not exist on {backend.label}; choose from {choices}")

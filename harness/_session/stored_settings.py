@@ -10,8 +10,11 @@ from harness._settings import MAX_WORLD_SIZE, Options, shipped_cases
 from harness._store.reader import StoredRun
 
 
-def with_stored_defaults(options: Options, stored: StoredRun) -> Options:
-    """Stored cases bring their world sizes and modes. A replay also keeps the run's device and plain switches."""
+def with_stored_defaults(options: Options, stored: StoredRun) -> tuple[Options, list[str] | None]:
+    """Stored cases bring their world sizes and modes. A replay also keeps the run's device and plain switches.
+
+    The modes come apart, since only those that a user types count as asked for.
+    """
     settings, device = stored.run.settings, stored_device(stored)
     if options.only:
         found = [f for f in stored.findings() if f.id == options.only]
@@ -29,13 +32,9 @@ def with_stored_defaults(options: Options, stored: StoredRun) -> Options:
         raise _damaged(stored, f"a world size outside 1 to {MAX_WORLD_SIZE}", wrong[0])
     if not options.cases and settings.get("cases") not in (None, str(shipped_cases())):
         raise needs_flag(stored, "--cases", settings["cases"])
-    same_device = (options.device or "cpu") == device
-    return replace(
-        options,
-        world_sizes=options.world_sizes or sorted(set(sizes)),
-        modes=options.modes or (_listed(stored, "modes") if same_device else None),
-        seed=stored.run.seed if options.seed is None else options.seed,
-    )
+    seed = stored.run.seed if options.seed is None else options.seed
+    modes = _listed(stored, "modes") if (options.device or "cpu") == device else None
+    return replace(options, world_sizes=options.world_sizes or sorted(set(sizes)), seed=seed), modes
 
 
 def needs_flag(stored: StoredRun, flag: str, value: object) -> ConformError:

@@ -13,17 +13,17 @@ from harness._families.registry import Families
 from harness._families.stored import NOTHING_OWN, Own
 from harness._families.subject import Subject
 from harness._families.training import Trainings
+from harness._known.entries import Entry
 from harness._passes import FILE, load_passes
 from harness._program.nodes import Inapplicable
 from harness._search.shares import Item
 from harness._session.doctor import examinations
 from harness._session.engine import Engine
-from harness._session.given import Given, check_stored, finding_cases, own_code, run_given, stored_cases
+from harness._session.given import Given, carry, check_stored, own_code, run_given, stored_cases
 from harness._session.plans import plan_tasks
 from harness._session.witness import run_witness
-from harness._settings import Plan
+from harness._settings import NO_BASELINE, Plan
 from harness._store.reader import StoredRun
-from harness._triage.known import Entry
 from harness._weights import POOLS
 
 ANCHOR = Path(__file__).resolve().with_name("pytest.ini")  # lists the tasks that no case file declares
@@ -90,11 +90,12 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
             "choose another family, or at least 2 ranks on cpu or cuda"
         )
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
-    # An earlier run's new findings, so that one does not vanish just because the seed or the budget changed.
+    # An earlier run's findings, so that one does not vanish just because the seed or the budget changed.
     tasks = []
     for f in StoredRun.open(options.carry).findings() if options.carry else ():
-        if f.state == "new" and ((f.family, f.op) in paths or (f.family in chosen and f.family == Trainings.name)):
-            work = partial(run_given, finding_cases(f, f.modes, own), True)
+        covered = (f.family, f.op) in paths or (f.family in chosen and f.family == Trainings.name)
+        if covered and (f.state == "new" or (f.state == "old" and plan.baseline not in (None, NO_BASELINE))):
+            work = partial(carry, f, own)
             tasks.append(Task(f.op, f"carried-{f.id}", work, paths.get((f.family, f.op), ANCHOR), False))
     for entry in entries:
         searched_here = any(name == entry.family for name, _ in targets)

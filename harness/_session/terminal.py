@@ -75,7 +75,7 @@ class Terminal:
         if run.unmatched:
             self.say(f"Entries of known.toml that matched nothing: {', '.join(run.unmatched)}", "yellow")
         # Silent faults come first, and the loud known ones must not push them off the screen.
-        loud = [finding for finding in findings if finding.state == "known" and finding.verdict != "wrong"]
+        loud = [finding for finding in findings if finding.state in ("known", "old") and finding.verdict != "wrong"]
         folded = loud if len(findings) > _MOST_FINDINGS else []
         for finding in sorted(findings, key=lambda f: f.verdict != "wrong" or f.state == "fixed"):
             if finding.state == "new":
@@ -87,7 +87,7 @@ class Terminal:
                     f"{finding.state:<6} {finding.verdict:<11} {finding.title}", "green" * (finding.state == "fixed")
                 )
         if folded:
-            self.say(f"known  {len(folded)} more that raise, hang, crash or accept an invalid call; see the report")
+            self.say(f"and    {len(folded)} more that raise, hang, crash or accept an invalid call; see the report")
         counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count)
         self.say(f"\n{verdict_sentence(run, findings)}", "bold")
         self.say(f"{counts or 'No results'} in {run.seconds:.0f} s")
@@ -102,6 +102,7 @@ def _details(finding: Finding, stored: StoredRun) -> list[str]:
         finding.message,
         *(f"  {line}" for line in account),
         more,
+        finding.control,
         finding.whose,
         f"repro: {stored.folder / finding.repro}",
     ]

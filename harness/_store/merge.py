@@ -15,7 +15,18 @@ def are_shards(runs: Sequence[StoredRun]) -> bool:
 def check_shards(runs: Sequence[StoredRun]) -> None:
     def setup(stored: StoredRun) -> object:
         settings, environment = stored.run.settings, stored.run.environment
-        keys = ("profile", "world_sizes", "modes", "families", "passes", "config", "keyword", "strict", "fix")
+        keys = (
+            "profile",
+            "world_sizes",
+            "modes",
+            "families",
+            "passes",
+            "config",
+            "keyword",
+            "strict",
+            "fix",
+            "baseline",
+        )
         chosen = [settings.get(key) for key in keys]
         return (settings["shard"][1], chosen, environment["torch"], environment["device"], environment["backend"])
 

@@ -10,18 +10,16 @@ from pydantic import BaseModel, ValidationError
 
 from harness._errors import ConformError
 from harness._modes import VERDICTS
-from harness._store.records import FORMAT, Finding, Note, Result, Run
+from harness._store.records import FORMAT, STATES, Finding, Note, Result, Run
 from harness._store.writer import FINDINGS, NOTES, RESULTS, SKIPPED
 
 Record = TypeVar("Record", bound=BaseModel)
-
-_STATES = ("new", "known", "fixed")
 
 
 def _preference(finding: Finding) -> tuple[object, ...]:
     """The smallest case. With no minimal one the latest record wins, which has the best estimate of a rate."""
     size = (len(finding.program), finding.case) if finding.minimal or finding.hit_rate == 1 else (0, "")
-    return _STATES.index(finding.state), not finding.minimal, size
+    return STATES.index(finding.state), not finding.minimal, size
 
 
 @dataclass
@@ -66,7 +64,7 @@ class StoredRun:
         recorded.reverse()
         for finding in sorted(recorded, key=_preference):
             best.setdefault(finding.id, finding)
-        return sorted(best.values(), key=lambda f: (_STATES.index(f.state), VERDICTS.index(f.verdict), f.id))
+        return sorted(best.values(), key=lambda f: (STATES.index(f.state), VERDICTS.index(f.verdict), f.id))
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

@@ -1,14 +1,15 @@
 """The records in a run folder. Readers ignore keys they do not know, so later releases may add some."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from harness._modes import Verdict
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["running", "complete", "interrupted", "failed"]
-State = Literal["new", "known", "fixed"]
+State = Literal["new", "old", "known", "fixed"]
+STATES: tuple[State, ...] = get_args(State)
 
 
 def _family_of(spec: dict[str, Any]) -> str:
@@ -59,6 +60,8 @@ class Result(BaseModel):
     breaks: list[str] = []  # of the graph, in a user's file
     errors: list[Error] = []
     asked: bool = True  # False if it ran only as a known fault's example, or for a carried finding
+    masked: bool = False  # it cannot be told from an older fault, so it tested nothing
+    fix: str = ""  # under which it ran, since without it the case meets a known hang or crash
     spec: dict[str, Any]
 
     def model_post_init(self, _: object) -> None:
@@ -130,6 +133,7 @@ class Finding(BaseModel):
     cause: str = ""
     basis: str = ""
     known_by: str = ""
+    control: str = ""  # a sentence: how its case fares on the control build
     link: str = ""
     related: list[str] = []
     fix: str = ""

@@ -9,7 +9,13 @@ import pandas as pd
 from harness._store.reader import StoredRun
 from harness._store.records import Result
 
-_LATER = ("failed_op", "ops", "asked")  # after the columns of earlier releases, for sheets that go by position
+_LATER = (
+    "failed_op",
+    "ops",
+    "asked",
+    "masked",
+    "fix",
+)  # after the columns of earlier releases, for sheets that go by position
 _LISTS = ("passes", "fired", "placed")
 _FIELDS = [name for name in Result.model_fields if name not in ("spec", "breaks", "errors", *_LISTS, *_LATER)]
 
@@ -28,7 +34,7 @@ def _summary(result: Result) -> tuple[object, ...]:
     placements = (f"x{at}={','.join(each['placements'])}" for at, each in enumerate(operands))
     lists = [*options, *passes, *placements], result.passes, result.fired, result.placed
     ops = result.ops or dict.fromkeys(call["op"] for call in calls if "op" in call) or [result.op]
-    return shapes, *map(" ".join, lists), result.failed_op, " ".join(ops), result.asked
+    return shapes, *map(" ".join, lists), result.failed_op, " ".join(ops), result.asked, result.masked, result.fix
 
 
 def load(run: str | Path) -> pd.DataFrame:

@@ -10,8 +10,8 @@ from harness._judge.verdict import Judgement
 from harness._modes import EAGER
 from harness._passes import OFF
 from harness._store.records import Switch
-from harness._triage.failure import Failure
 from harness._trials.executor import Executor
+from harness._trials.failure import Failure
 
 
 @dataclass(frozen=True)

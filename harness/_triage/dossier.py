@@ -13,17 +13,18 @@ from harness._families.subject import Subject
 from harness._judge.compare import elements, unpack, wrong_elements
 from harness._judge.errors import first_error
 from harness._judge.verdict import Judgement
+from harness._known.entries import Entry
 from harness._modes import EAGER, MODES, compile_arguments, uses_inductor
 from harness._program.forms import Expected
 from harness._settings import Plan
 from harness._store.records import Column, Evidence, Finding, Rung, State
-from harness._triage import identity, rules
-from harness._triage.failure import Diagnosis, Failure, tries_for
-from harness._triage.known import Entry
+from harness._triage import identity
+from harness._triage.diagnosis import Diagnosis
 from harness._triage.repro import program_first, repro_script
 from harness._triage.training_repro import training_repro
 from harness._triage.triggers import triggers
 from harness._trials.executor import Executor
+from harness._trials.failure import Failure, tries_for
 from harness._trials.lapses import Lapse
 
 _SHOWN_ELEMENTS = 24
@@ -35,20 +36,14 @@ class Dossiers:
         self._plan, self._backend, self._executor, self._families = plan, executor.backend, executor, families
 
     def new(self, diagnosis: Diagnosis, *, blame: bool, thorough: bool) -> Finding:
-        failure = diagnosis.failure
-        family, where = self._families[failure.subject.family], [each.name for each in diagnosis.switches]
-        title = identity.title(family, failure.subject, failure.mode, failure.judgement.verdict, where)
-        if diagnosis.step:
-            title, where = (
-                rules.title(diagnosis.step, failure),
-                [*dict.fromkeys([diagnosis.step.op, diagnosis.step.rule])],
-            )
-        finding = self._finding(diagnosis.id, "new", title, failure, diagnosis.by_mode, diagnosis.hit_rate)
-        finding.minimal, finding.where, finding.switches = diagnosis.minimal, where, list(diagnosis.switches)
+        failure, state = diagnosis.failure, diagnosis.state
+        finding = self._finding(diagnosis.id, state, diagnosis.title, failure, diagnosis.by_mode, diagnosis.hit_rate)
+        finding.minimal, finding.control = diagnosis.minimal, diagnosis.control
+        finding.where, finding.switches = list(diagnosis.where), list(diagnosis.switches)
         finding.ladder = self._ladder(diagnosis, thorough) if blame else []
         finding.first_layer = next((rung.mode for rung in finding.ladder if rung.same_fault), failure.mode)
         if diagnosis.entry:
-            finding.entry = _to_paste(diagnosis.entry, diagnosis.hit_rate)
+            finding.entry = diagnosis.entry.to_toml()
         return finding
 
     def of_file(
@@ -69,23 +64,24 @@ class Dossiers:
         finding.op, finding.minimal = lapse.op, False
         if (family := self._families[lapse.subject.family]).searched:
             entry = identity.draft_entry(family, name, failure, [lapse.mode], self._plan)
-            anywhere = {"title": title, "ops": [lapse.op], "traits": [], "trigger": []}
-            finding.entry = _to_paste(entry.model_copy(update=anywhere), rate)
+            anywhere = {"title": title, "ops": [lapse.op], "traits": []}
+            finding.entry = entry.model_copy(update=anywhere).to_toml()
         return finding
 
-    def known(self, entry: Entry, failure: Failure, state: State) -> Finding:
+    def known(self, entry: Entry, failure: Failure, state: State, control: str = "", hit_rate: float = 1) -> Finding:
         subject, by_mode = failure.subject, {failure.mode: failure.judgement}
         compiled_only = failure.mode != EAGER and not entry.covers_mode(EAGER) and not subject.source.training
-        if compiled_only and state == "known" and "wrong" in entry.verdicts:
+        if compiled_only and state == "known" and "wrong" in entry.bare_verdicts:
             by_mode[EAGER] = self._executor.trial(subject, EAGER)
-        finding = self._finding(entry.id, state, entry.title, failure, by_mode, entry.hit_rate)
+        finding = self._finding(entry.id, state, entry.title, failure, by_mode, hit_rate)
         finding.minimal = subject.case == entry.witness
-        finding.cause, finding.link = entry.cause, entry.link
+        finding.cause, finding.link = entry.cause, entry.report
         finding.fix, finding.workaround = entry.fix, entry.workaround
-        finding.basis, finding.known_by, finding.related = entry.basis or "", entry.known_by, entry.related
+        finding.basis, finding.related, finding.control = entry.basis or "", entry.related, control
+        finding.known_by = "its entry, and a replay on a control build" if control else "its entry"
         finding.doc, finding.where = entry.doc or finding.doc, entry.where
         if state == "fixed":
-            finding.verdict, finding.message = entry.verdicts[0], "Its witness now passes."
+            finding.verdict, finding.message = entry.bare_verdicts[0], "Its example case no longer fails."
         return finding
 
     def _finding(
@@ -139,6 +135,8 @@ class Dossiers:
             return training_repro(subject.source, self._backend, **common)
         ordered = judgement.verdict == "wrong" and not judgement.mismatches and subject.expected.in_step
         expected = self._executor.expected(subject).in_full
+        if judgement.verdict == "unsupported":  # then the refusal is the fault
+            expected = replace(expected, refusals=())
         return repro_script(subject.source, expected, failure.mode, self._backend, ordered=ordered, **common)
 
     def _ladder(self, diagnosis: Diagnosis, thorough: bool) -> list[Rung]:
@@ -161,12 +159,6 @@ class Dossiers:
                 same = failure.judgement.resembles(judgement)
                 rungs.append(Rung(mode=mode, dynamic=dynamic, verdict=judgement.verdict, same_fault=same))
         return rungs
-
-
-def _to_paste(entry: Entry, hit_rate: float) -> str:
-    """An entry for wrong results that has no other evidence goes by its minimal case, and may have no traits."""
-    traits = entry.traits if "wrong" not in entry.verdicts or entry.has_cure or entry.step else []
-    return entry.model_copy(update={"hit_rate": float(f"{hit_rate:.2g}"), "traits": traits}).to_toml()
 
 
 def _evidence(subject: Subject, judgement: Judgement, by_mode: Mapping[str, Judgement]) -> list[Evidence]:

@@ -9,12 +9,14 @@ from packaging.version import Version
 
 from harness._families.base import Family
 from harness._families.subject import Subject
+from harness._judge.errors import first_error
+from harness._judge.verdict import Judgement
+from harness._known.entries import Entry
 from harness._modes import EAGER, uses_inductor
 from harness._settings import Plan
 from harness._triage.blame import Culprit
-from harness._triage.failure import Failure
-from harness._triage.known import Entry
 from harness._triage.triggers import phrase
+from harness._trials.failure import Failure
 
 _LONGEST_ID = 200  # bytes
 _VAGUE = {"long", "multi_dim"}  # follow from other traits, such as a layout, more often than they matter
@@ -61,14 +63,28 @@ def title(family: Family[Any], subject: Subject, mode: str, verdict: str, where:
     return text + (f", even with {subject.patch}" if subject.patch else "")
 
 
+def of_refusal(refusal: Failure, theirs: Judgement) -> tuple[str, str]:
+    """The id and the title for a call that the control does not refuse."""
+    op, there = refusal.subject.op, "run" if theirs.is_right else f"are `{theirs.verdict}`"
+    name = f"{op}-{layer(refusal.mode)}-refused" + ("" if theirs.is_right else f"-where_{theirs.verdict}")
+    return as_id(name), f"{op} refuses calls in {refusal.mode} that {there} on the control build"
+
+
+def error_pattern(judgement: Judgement) -> str:
+    """Words that may be Python's give way to the exception's type and function."""
+    error = first_error(judgement.outcome) if judgement.verdict == "error" else None
+    words = error["origin"] if error and error["worded_by"] else judgement.signature
+    return re.sub(r"([.^$*+?|])", r"\\\1", words) or ("." if error else "")
+
+
 def draft_entry(
     family: Family[Any], name: str, failure: Failure, modes: list[str], plan: Plan, culprits: Sequence[Culprit] = ()
 ) -> Entry:
-    """Unchecked: it groups this run's failures even if a family has no trigger to make it narrow enough to keep."""
+    """It groups this run's failures, and the report offers it for known.toml."""
     subject, judgement = failure.subject, failure.judgement
     traits, release = family.essence(subject.case, last_call=True), Version(plan.environment["torch"]).public
     where = [each.name for each in culprits]
-    cure = next((dict(each.patch.config) for each in culprits if subject.source.long), {})
+    switch = next((dict(each.patch.config) for each in culprits if subject.source.long), {})
     return Entry.model_construct(
         id=name,
         title=title(family, subject, modes[0], judgement.verdict, where),
@@ -78,14 +94,11 @@ def draft_entry(
         backends=[plan.backend] if EAGER in modes else [],
         seen_on=[release] if re.fullmatch(r"\d+\.\d+\.\d+", release) else [],
         modes=modes,
-        verdicts=[judgement.verdict],
+        verdicts=[f"wrong {symptom}" for symptom in sorted(judgement.symptoms)] or [judgement.verdict],
         traits=traits,
-        error=re.sub(r"([.^$*+?|])", r"\\\1", judgement.signature) or ("." if judgement.verdict == "error" else ""),
-        symptoms=sorted(judgement.symptoms),
-        trigger=family.trigger(subject.case) if traits and judgement.verdict in ("wrong", "hang", "crash") else [],
-        config=cure,
+        error=error_pattern(judgement),
+        config=switch,
         where=where,
-        spills=subject.source.long,
         family=family.name,
         witness=subject.case,
     )

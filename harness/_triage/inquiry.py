@@ -8,6 +8,8 @@ from harness._families.subject import Patch
 from harness._judge.errors import first_error
 from harness._judge.parting import parting
 from harness._judge.verdict import Judgement
+from harness._known.decision import Decision
+from harness._known.entries import Entry
 from harness._modes import EAGER
 from harness._settings import Plan
 from harness._store.errors import by_layer
@@ -15,9 +17,8 @@ from harness._store.records import Finding, Rung, Switch
 from harness._training.account import departures, ranked, sentence
 from harness._triage import identity
 from harness._triage.dossier import Dossiers
-from harness._triage.failure import Failure
-from harness._triage.known import Entry
 from harness._triage.remedies import Remedies, Remedy
+from harness._trials.failure import Failure
 
 _LIKE_16_BITS = (1e-4, 2e-2)  # relative errors
 _RETRIES = 7  # of a failure that did not come back at once
@@ -45,6 +46,7 @@ class Inquiry:
         self._remedy: Remedy | None = None
         self._remarks: list[str] = []
         self.cures_tried = False
+        self.decision = Decision("new")  # only a shipped file's can be any other
 
     def locate(self, trial: Trial) -> None:
         subject, mode, judgement = self.failure.subject, self.failure.mode, self.failure.judgement
@@ -84,6 +86,7 @@ class Inquiry:
                 mode = next(mode for mode, each in remedy.verdicts.items() if each.is_fault)
                 failure = Failure(remedy.referenced, mode, verdicts[mode])
         finding = self._dossiers.of_file(self.id, title, failure, verdicts, self._hit_rate)
+        finding.state, finding.control = "old" if self.decision.state == "old" else "new", self.decision.control
         finding.first_layer = failure.mode if self._refereed or remedy else ""
         finding.ladder = [
             Rung(mode=mode, dynamic="static", verdict=each.verdict, same_fault=mode in finding.modes)
@@ -99,7 +102,7 @@ class Inquiry:
         if remedy:
             entry = remedy.entry
             finding.cause, finding.fix, finding.workaround = entry.cause, entry.fix, entry.workaround
-            finding.link, finding.doc, finding.related = entry.link, entry.doc, entry.related
+            finding.link, finding.doc, finding.related = entry.report, entry.doc, entry.related
         finding.whose = " ".join([finding.whose, *self._remarks, *_precision_hint(self._seen)])
         return finding
 
@@ -118,7 +121,7 @@ class Inquiry:
         """Whether the evidence points at PyTorch, and what it is."""
         if self._remedy:
             return True, " ".join(self._known_fault(self._remedy))
-        uncured = " No cure of a known fault mends it." * self.cures_tried
+        uncured = " It goes away with no known fault's fix." * self.cures_tried
         if not self._refereed:
             return False, f"With no `expected` for these values, either mode may be the wrong one.{uncured}"
         eager = self.by_mode.get(EAGER)
@@ -135,7 +138,7 @@ class Inquiry:
     def _known_fault(self, remedy: Remedy) -> Iterator[str]:
         entry = remedy.entry
         place = f" at {', '.join(remedy.lines)}" if remedy.lines else ""
-        yield f"It is PyTorch's fault{place}: the cure of {entry.id} in known.toml mends it."
+        yield f"It is PyTorch's fault{place}: it goes away with the fix for {entry.id} in known.toml."
         if right := [mode for mode, each in remedy.verdicts.items() if each.is_right and mode != EAGER]:
             yield f"Eager is the wrong one; {' and '.join(right)} had it right."
         if entry.fix:

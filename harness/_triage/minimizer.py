@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness._families.base import Family
-from harness._families.subject import Patch, Subject
+from harness._families.subject import Subject
 from harness._modes import EAGER, MODES
 from harness._triage import shrink
 from harness._triage.clock import Clock
-from harness._triage.failure import Failure, tries_for
 from harness._trials.executor import Executor
+from harness._trials.failure import MOST_TRIES, Failure, hit_rate, tries_for
 
-_MOST_TRIES = 30
 _MOST_SLOW_TRIALS = 8
 OUT_OF_STEP = ("hang", "wrong", "crash")  # what ranks that issue different collectives can come to
 
@@ -33,42 +32,35 @@ class Minimizer:
         executor: Executor,
         family: Family[Any],
         cheap_modes: Sequence[str],
-        is_known: Callable[[Failure], bool],
+        is_another: Callable[[Failure], bool],
         clock: Clock,
     ) -> None:
         self._executor, self._family, self._cheap_modes = executor, family, cheap_modes
-        self._is_known, self._clock = is_known, clock
+        self._is_another, self._clock = is_another, clock
 
     def minimize(self, seen: Failure) -> Minimized:
         self._executor.pool.refresh()
-        hit_rate = 1.0 if (hurried := self._comes_again(seen)) else self._hit_rate(seen)
-        tries = min(_MOST_TRIES, tries_for(hit_rate))
+        rate = 1.0 if (hurried := self._comes_again(seen)) else hit_rate(seen, self._executor.trial)
+        tries = min(MOST_TRIES, tries_for(rate))
         # A long program is tried in cheaper modes once it is short.
         failure, reduced, general = seen if seen.subject.source.long else self._cheapest(seen, tries), None, None
-        if hit_rate > 1 / _MOST_TRIES:
+        if rate > 1 / MOST_TRIES:
             reduced, failure = self._shrink(failure, tries)
             if general := self._in_typical_operation(failure, tries):
                 _, failure = self._shrink(general, tries)
-            failure = self._cheapest(self._unpatched(failure, tries), tries)
+            failure = self._cheapest(failure, tries)
         if failure.judgement is not seen.judgement and failure.judgement.verdict in ("hang", "crash"):
             confirmed = self._executor.repeat(failure.subject, failure.mode, tries)
             if not failure.judgement.resembles(confirmed):  # a hasty trial misled the shrinker
-                return Minimized(seen, None, hit_rate, tries)
+                return Minimized(seen, None, rate, tries)
             failure = replace(failure, judgement=confirmed)
         if hurried and reduced and failure.judgement.verdict == "wrong":
-            hit_rate = self._hit_rate(failure)
-            tries = min(_MOST_TRIES, tries_for(hit_rate))
-        return Minimized(failure, reduced, hit_rate, tries, any_operation=general is not None)
+            rate = hit_rate(failure, self._executor.trial)
+            tries = min(MOST_TRIES, tries_for(rate))
+        return Minimized(failure, reduced, rate, tries, any_operation=general is not None)
 
     def _try(self, subject: Subject, like: Failure, tries: int) -> Failure:
         return Failure(subject, like.mode, self._executor.repeat(subject, like.mode, tries, rigour=like.rigour))
-
-    def _unpatched(self, failure: Failure, tries: int) -> Failure:
-        """Without the cure that uncovered it, if the known fault is no longer in the case."""
-        if not failure.subject.patch:
-            return failure
-        stock = self._try(replace(failure.subject, patch=Patch()), failure, tries)
-        return stock if stock.judgement.message == failure.judgement.message else failure
 
     def _in_typical_operation(self, failure: Failure, tries: int) -> Failure | None:
         """The same failure with the typical operation in every place, if its cause is not in the operation: an error
@@ -84,7 +76,7 @@ class Minimizer:
         other = found.judgement
         same_error = (other.verdict, other.where, other.signature) == ("error", judgement.where, judgement.signature)
         alike = other.verdict in OUT_OF_STEP if out_of_step else same_error
-        return found if alike and not self._is_known(found) else None
+        return found if alike and not self._is_another(found) else None
 
     def _comes_again(self, failure: Failure) -> bool:
         """Whether it fails in the same words on fresh workers. Where trials are slow or findings many, its rate is
@@ -96,17 +88,6 @@ class Minimizer:
             again.verdict != "wrong" or again.message == failure.judgement.message
         )
 
-    def _hit_rate(self, failure: Failure) -> float:
-        """Counts the failure itself, so a wrong value seen once stays a finding."""
-        if failure.judgement.verdict == "hang":
-            return 1.0  # confirmed already, and each try costs a timeout
-        rigour = failure.rigour if failure.judgement.verdict == "crash" else "sure"  # a stray death is no miss
-        hits = tries = 1
-        while tries < (4 if hits == tries else _MOST_TRIES):
-            again = self._executor.trial(failure.subject, failure.mode, rigour=rigour)
-            hits, tries = hits + failure.judgement.resembles(again), tries + 1
-        return hits / tries
-
     def _cheapest(self, failure: Failure, tries: int) -> Failure:
         costlier = ["inductor"] if failure.mode.startswith("inductor_") else []
         for mode in (*self._cheap_modes, *costlier):
@@ -115,23 +96,23 @@ class Minimizer:
             cheaper = Failure(
                 failure.subject, mode, self._executor.repeat(failure.subject, mode, tries, rigour=failure.rigour)
             )
-            if failure.judgement.resembles(cheaper.judgement) and not self._is_known(cheaper):
+            if failure.judgement.resembles(cheaper.judgement) and not self._is_another(cheaper):
                 return cheaper
         return failure
 
     def _shrink(self, failure: Failure, tries: int) -> tuple[Failure, Failure]:
         """The failure with only removals made, and then in its canonical form.
 
-        Slipping into a known fault would lose this one. Ruling that out at each step takes more compiles than the
+        Slipping into another fault would lose this one. Ruling that out at each step takes more compiles than the
         step, so a long program goes without, unless it does end in one.
         """
         if failure.subject.source.long:
             shrunk = self._descend(failure, tries, lambda _: False)
-            if shrunk[1] is failure or not self._is_known(shrunk[1]):
+            if shrunk[1] is failure or not self._is_another(shrunk[1]):
                 return shrunk
-        return self._descend(failure, tries, self._is_known)
+        return self._descend(failure, tries, self._is_another)
 
-    def _descend(self, failure: Failure, tries: int, is_known: Callable[[Failure], bool]) -> tuple[Failure, Failure]:
+    def _descend(self, failure: Failure, tries: int, is_another: Callable[[Failure], bool]) -> tuple[Failure, Failure]:
         tried: dict[str, Failure | None] = {failure.subject.id: failure}
         # DTensor has hundreds of faults, and a case of its family starts out small.
         slow = failure.mode != EAGER or failure.judgement.verdict in ("hang", "crash")
@@ -145,7 +126,7 @@ class Minimizer:
             if subject.id not in tried and self._clock.may_shrink() and len(tried) <= most:
                 found = self._try(subject, failure, tries)
                 harmless.extend([ingredients] if ingredients and found.judgement.verdict == "pass" else [])
-                alike = _alike(failure, found) and not is_known(found)
+                alike = _alike(failure, found) and not is_another(found)
                 tried[subject.id] = found if alike else None
             return bool(tried.get(subject.id))
 

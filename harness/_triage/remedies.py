@@ -12,11 +12,11 @@ from harness._families.files import FileFamily, NoReference, Trial, answers, pro
 from harness._families.subject import Patch, Subject
 from harness._judge.errors import first_error
 from harness._judge.verdict import Judgement, judge
+from harness._known.entries import Entry
+from harness._known.matcher import looks_like
 from harness._modes import EAGER
 from harness._settings import Plan
-from harness._training.account import departures
-from harness._triage.failure import Failure
-from harness._triage.known import Entry
+from harness._trials.failure import Failure
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,7 @@ class Remedies:
         if entry.fix:
             return entry.covers_mode(mode) or (entry.covers_mode(EAGER) and not eager_is_right)
         fired = judgement.verdict != "wrong" or judgement.outcome.fired.keys() >= set(entry.where)
-        worded = judgement.verdict != "error" or judgement.says(entry.error)
-        return entry.covers_mode(mode) and judgement.verdict in entry.verdicts and fired and worded
+        return entry.covers_mode(mode) and fired and looks_like(entry, replace(judgement, mismatches=()))
 
     def _patches(self, suspects: Sequence[Entry]) -> Iterator[Patch]:
         """Those that mend it. The fixes do not clash, so one run can rule out all of them."""
@@ -127,22 +126,11 @@ class Remedies:
         faults = {m: each for m, each in verdicts.items() if each.is_fault} or {failure.mode: failure.judgement}
         mode, seen = next(iter(faults.items()))
         return (
-            seen.verdict in entry.verdicts,
-            seen.verdict == "error" and seen.says(entry.error),
+            seen.verdict in entry.bare_verdicts,
+            looks_like(entry, replace(seen, mismatches=())),
             entry.covers_mode(mode),
             any(_names(entry, kind) for kind, line in called if line in lines or not lines),
         )
-
-
-def excusing(entries: Sequence[Entry], remedies: Remedies, failure: Failure) -> Entry | None:
-    """An entry for this file whose cure mends it, and which names exactly the parameters that are off."""
-    subject, measures = failure.subject, failure.judgement.measures
-    off = {each["name"] for each in departures(measures)} if measures else set()
-    for entry in (entry for entry in entries if entry.family == subject.family and subject.op in entry.ops):
-        alike = entry.covers_mode(failure.mode) and failure.judgement.verdict in entry.verdicts
-        if alike and off == set(entry.where) and remedies.mended(entry.patch):
-            return entry
-    return None
 
 
 def _names(entry: Entry, kind: str) -> bool:

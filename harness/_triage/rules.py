@@ -1,16 +1,15 @@
-"""How a faulty step of DTensor's is named, and how entries describe it."""
+"""How a faulty step of DTensor's is named, and the entries that are drafted for it."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from harness._families.dtensor.audit import Step
-from harness._modes import EAGER
+from harness._judge.errors import first_error
+from harness._known.entries import Entry
 from harness._patterns import all_hold
-from harness._triage.failure import Failure
 from harness._triage.identity import as_id
-from harness._triage.known import Entry
+from harness._trials.failure import Failure
 from harness._worker.wire import DECOMPOSITION, REDISTRIBUTE
 
 _FEWEST_LETTERS = 16
@@ -34,17 +33,6 @@ _OPERANDS = {  # a step goes by the first that it has
 _PARTIALS_ALIKE = ("placed=partial_sum|placed=partial_avg", "placed=partial_max|placed=partial_min")
 
 
-def covers(entry: Entry, step: Step, failure: Failure) -> bool:
-    named = any(fnmatchcase(name, glob) for name in (step.op, step.rule) for glob in entry.where)
-    if not (named and entry.covers_mode(EAGER) and all_hold(entry.step, step.traits)):
-        return False
-    if not entry.covers_calls(failure.subject.traits):
-        return False
-    if step.harm == "raises":
-        return "error" in entry.verdicts and failure.judgement.says(entry.error)
-    return (failure.judgement.verdict if step.harm == "stalls" else "wrong") in entry.verdicts
-
-
 def operands(step: Step, key: str = "placed") -> str:
     return next((kind for kind in _OPERANDS if f"{key}={kind}" in step.traits), "replicate")
 
@@ -62,6 +50,8 @@ def finding_id(step: Step) -> str:
 
 def words(failure: Failure) -> str:
     """A pattern for an error's own words, whichever op it names. Empty if they are too few to tell it by."""
+    if (error := first_error(failure.judgement.outcome)) and error["worded_by"]:
+        return ""
     message = re.sub(r"\baten[.:][\w.:]+", "0", failure.judgement.message)
     signature = replace(failure.judgement, message=message).signature
     return re.sub(r"([.^$*+?|])", r"\\\1", signature) if len(signature) >= _FEWEST_LETTERS else ""
@@ -74,8 +64,8 @@ def title(step: Step, failure: Failure) -> str:
 def narrowed(entry: Entry, step: Step, failure: Failure) -> Entry:
     """A draft of the case's entry, for its step."""
     traits = [f"harm={step.harm}", f"placed={operands(step)}"]
-    own = {"title": title(step, failure), "ops": ["dtensor.*"], "traits": [], "trigger": [], "symptoms": []}
-    verdicts = entry.verdicts if step.harm in ("raises", "stalls") else list(dict.fromkeys([*entry.verdicts, "wrong"]))
+    own = {"title": title(step, failure), "ops": ["dtensor.*"], "traits": []}
+    verdicts = list(dict.fromkeys([*entry.bare_verdicts, *(() if step.harm in ("raises", "stalls") else ["wrong"])]))
     own["error"] = words(failure) or entry.error
     return entry.model_copy(update=own | {"where": [step.op], "step": traits, "verdicts": verdicts, "backends": []})
 

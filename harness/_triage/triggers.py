@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness._judge.compare import Mismatch
 from harness._modes import EAGER
 from harness._passes import OFF
-from harness._triage.failure import Failure
+from harness._trials.failure import Failure
 
 # Each follows "with". In a form, {} is the option's value.
 _PHRASES = {

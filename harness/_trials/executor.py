@@ -162,6 +162,7 @@ class Executor:
             long=source.long,
             training=cast(Training | None, source.training),
             probe=source.probe,
+            fill=source.fill,
         )
 
     def _patched(self, subject: Subject, mode: str, whole: bool = True, reuse: bool = False) -> Request:

@@ -1,4 +1,4 @@
-"""The script that the interpreter under test runs: `boot.py probe|torchrun|serve ...`.
+"""The script that the interpreter under test runs: `boot.py probe|seal|torchrun|serve ...`.
 
 It loads the package by path, so nothing is installed and none of the driver's packages come into view.
 """
@@ -17,11 +17,11 @@ def main() -> None:
     sys.modules["harness"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["harness"])
 
-    from harness._worker import probe, supervisor
+    from harness._worker import probe, stock, supervisor
 
     command, *arguments = sys.argv[1:]
-    if command == "probe":
-        probe.main()
+    if command in ("probe", "seal"):
+        probe.main() if command == "probe" else stock.seal()
         return
     supervisor.die_with_parent()
     if command == "torchrun":

@@ -118,7 +118,7 @@ class Runner:
         )
         self._started, self._users_file = time.time_ns(), bool(request["path"])
         _counter.compiles = _counter.replays = 0
-        heap.poison_new_memory(request["long"])
+        heap.poison_new_memory(request["fill"] or (heap.POISON if request["long"] else 0))
         pending = _pending_collectives()
         try:
             self._backend.once(lambda: self._patching.switch(request["patch"]))
@@ -157,7 +157,7 @@ class Runner:
 
     def _load(self, request: wire.Request) -> tuple[dict[str, Any], Any]:
         """A repeated request keeps its graph, which is how a race gets many cheap tries."""
-        if self._loaded and self._loaded[0] == request:
+        if self._loaded and self._loaded[0] | {"fill": request["fill"]} == request:
             return self._loaded[1:]
         if self._loaded and request["reuse"] and self._compiles <= _MOST_COMPILES:
             earlier, scope, program = self._loaded

@@ -3,7 +3,7 @@
 import ctypes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -3, -4, -6
-_POISON = 0xA5
+POISON = 0xA5
 
 
 def keep_freed_memory() -> None:
@@ -24,9 +24,12 @@ def return_free_pages() -> None:
         trim(0)
 
 
-def poison_new_memory(on: bool) -> None:
-    """A buffer that is read before it is written would else often hold the right values, from the run before."""
-    _set(_M_PERTURB, _POISON if on else 0)
+def poison_new_memory(byte: int) -> None:
+    """A buffer that is read before it is written would else often hold the right values, from the run before.
+
+    0 turns this off.
+    """
+    _set(_M_PERTURB, byte)
 
 
 def _set(parameter: int, value: int) -> None:

@@ -18,6 +18,7 @@ class Outcome:
     suspended: bool = False  # a worker was found stopped by a signal
     spoiled: bool = False  # it cost the workers their lives
     placements: dict[str, str] = field(default_factory=dict)  # that DTensors claimed, once their parts are joined
+    parts: dict[int, list[Any]] = field(default_factory=dict)  # by rank, the rounds as they were before that
 
     @property
     def hit_from_outside(self) -> bool:

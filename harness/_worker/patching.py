@@ -1,4 +1,4 @@
-"""Changes torch in a live worker: all the fixes for good, or a cure and settings for one request."""
+"""Changes torch in a live worker: all the fixes for good, or a fix and settings for one request."""
 
 from contextlib import ExitStack
 from importlib import import_module
@@ -32,7 +32,7 @@ class Patching:
                 self._undo.enter_context(_setting(name, value))
         except Exception as error:
             self._undo.close()
-            self.problem = f"this torch does not take the {'cure' if patch['fixes'] else 'setting'} ({error})"
+            self.problem = f"this torch does not take the {'fix' if patch['fixes'] else 'setting'} ({error})"
 
 
 def _setting(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from harness._backends import make_backend
 from harness._backends.base import Unusable
+from harness._worker import stock
 
 
 def run_preload(source: str, path: str) -> None:
@@ -48,6 +49,8 @@ def _facts(request: dict[str, Any]) -> dict[str, Any]:
         "torch_commit": build.get("git_version", ""),
         "torch_path": str(Path(spec.origin).parent),
         "torch_files": _native_code(Path(spec.origin).parent),
+        "torch_fingerprint": (fingerprint := stock.fingerprint()),
+        "stock": fingerprint == stock.sealed(),
         "python_version": platform.python_version(),
         "platform": platform.platform(),
         "device_name": backend.device,

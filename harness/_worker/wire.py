@@ -74,6 +74,7 @@ class Request(TypedDict):
     long: bool  # a program of many collectives and kernels
     training: Training | None
     probe: str
+    fill: int
 
 
 class Raised(TypedDict):

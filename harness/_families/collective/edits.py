@@ -1,8 +1,7 @@
 """Simpler cases, by editing the record. Named options let a shrink end at the same case from different starts."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from math import prod
 
 from harness._families.collective.build import Built
@@ -27,7 +26,7 @@ def removals(case: Case) -> Iterator[Case]:
     yield replace(case, options={}, world_size=2, dtype=PLAIN_DTYPE, seed=0)
     yield from (replace(case, world_size=size) for size in (2, min(case.world_size, 3), min(case.world_size, 4)))
     yield replace(case, dtype=PLAIN_DTYPE)
-    yield from (without(case, [name], range(len(calls))) for name in option_names(case))
+    yield from (without(case, [name]) for name in option_names(case))
     yield from (case.with_options(at, {name: None}) for at, c in enumerate(calls) for name in c.options if several)
     yield replace(case, seed=0)
     # Calls that share a shape often have to keep sharing it.
@@ -52,15 +51,11 @@ def option_names(case: Case) -> list[str]:
     return list(dict.fromkeys([*case.options, *(name for call in case.calls for name in call.options)]))
 
 
-def without(case: Case, trigger: Sequence[str], calls: Collection[int]) -> Case:
-    """Changes these calls and the case's own options. `trigger` holds globs of option names, or `dtype`, `shape` or
-    `world_size`."""
-    names = [n for n in option_names(case) if any(fnmatchcase(n, glob) for glob in trigger)]
-    for at in (*calls, None):
+def without(case: Case, names: Sequence[str]) -> Case:
+    """These options, of the case and of every call."""
+    for at in (*range(len(case.calls)), None):
         case = case.with_options(at, dict.fromkeys(names))
-    shapes = [PLAIN_SHAPE if at in calls and "shape" in trigger else shape for at, shape in enumerate(case.shapes)]
-    dtype, size = PLAIN_DTYPE if "dtype" in trigger else case.dtype, 2 if "world_size" in trigger else case.world_size
-    return replace(case.with_shapes(shapes), dtype=dtype, world_size=size)
+    return case
 
 
 def _smaller_shapes(shape: Shape) -> list[Shape]:

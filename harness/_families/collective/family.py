@@ -1,7 +1,7 @@
 """This family's answers."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from harness._families.base import Family, Space, Target, only_applicable
 from harness._families.collective import edits, options, strategy, survey
 from harness._families.collective.build import Built, build, format_shapes, meaning, parse_shapes
-from harness._families.collective.case import PLAIN_DTYPE, PLAIN_SHAPE, Case
+from harness._families.collective.case import PLAIN_DTYPE, Case
 from harness._families.collective.catalog import load_catalog
 from harness._families.collective.reach import reach
 from harness._families.collective.variants import vary
@@ -20,9 +20,6 @@ from harness._families.stored import Own, check_dtype, check_shape, check_world_
 from harness._families.subject import Subject
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
-from harness._program.lineage import trace
-from harness._program.nodes import Value
-from harness._program.semantics import DOCUMENTED, Semantics
 from harness._program.traits import call_traits, dtype_traits, option_trait, size_traits, traits
 
 _MOST_MISSES = 6  # variants in a row that need another function; then its source depends on what is varied
@@ -44,14 +41,11 @@ class Collectives(Family[Case]):
         return strategy.programs(self.catalog, space).map(only_applicable()(self._subject))
 
     def subject(self, case: Case) -> Subject:
-        return self.under(case, DOCUMENTED)
+        return self._subject(build(case, self.catalog))
 
-    def under(self, case: Case, semantics: Semantics) -> Subject:
-        return self._subject(build(case, self.catalog), semantics)
-
-    def _subject(self, built: Built, semantics: Semantics = DOCUMENTED) -> Subject:
+    def _subject(self, built: Built) -> Subject:
         case, program = built.case, built.program
-        source, states = emit(program), evaluate(program, partial(meaning, self.catalog), semantics)
+        source, states = emit(program), evaluate(program, partial(meaning, self.catalog))
         main = int(options.COMPILED_FOR.name in case.options and len(program.rounds) > 1)
         common = _option_traits(case) | dtype_traits(case.dtype)
         found = [each | common for each in traits(program, states, source, main)]
@@ -108,32 +102,12 @@ class Collectives(Family[Case]):
             found |= call_traits(call.op, call.shape, call.options.items())
         return sorted(t for t in found if not t.startswith(("op=", "odd_rank=")) and t != f"dtype={PLAIN_DTYPE}")
 
-    def trigger(self, case: Case) -> list[str]:
-        other = "dtype" if case.dtype != PLAIN_DTYPE else "shape" if case.shapes[-1] != PLAIN_SHAPE else "world_size"
-        return sorted({*edits.option_names(case)} - {options.ODD_RANK.name}) or [other]
-
-    def without(self, case: Case, trigger: Sequence[str], change: Mapping[str, Value], calls: set[int]) -> Case:
-        # A call's input may get its layout from an earlier call.
-        feeders = trace(build(case, self.catalog).program.rounds[0])[1] if trigger else []
-        for at in calls:
-            case = case.with_options(at, change)
-        return edits.without(case, trigger, {at for call in calls for at in feeders[call]}) if trigger else case
-
     def typical(self, case: Case) -> Sequence[Case]:
         ops = [op.name for op in self.catalog.values() if op.typical][:1]
         return [replace(case, calls=tuple(replace(call, op=op) for call in case.calls)) for op in ops]
 
     def bare_calls(self, case: Case) -> Sequence[Case]:
-        return [edits.without(replace(case, calls=(call,)), _USES_OF_A_RESULT, [0]) for call in case.calls]
-
-    def surroundings(self, case: Case) -> set[str]:
-        grad = case.options.get(options.GRAD.name)
-        around = not options.SURROUNDINGS.isdisjoint(case.calls[0].options) or options.ODD_EAGER.name in case.options
-        found = {"steps": around or len(case.calls) > 1 or grad == "weights", "backward": grad}
-        return {name for name, present in found.items() if present}
-
-    def without_steps(self, case: Case) -> Sequence[Case]:
-        return [edits.without(case, [*options.SURROUNDINGS], [0])] if len(case.calls) == 1 else ()
+        return [edits.without(replace(case, calls=(call,)), _USES_OF_A_RESULT) for call in case.calls]
 
 
 def _option_traits(case: Case) -> set[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from harness._families.dataflow.flow import INPUT, Flow, Part
 from harness._families.dataflow.steps import STEPS
@@ -47,7 +46,7 @@ class Editor:
         yield from (replace(flow, passes=_without(flow.passes, n)) for n in flow.passes if n not in self._cheap)
         yield from (self.cut([at]) for at in reversed(calls))
         yield self.cut(self._steps)
-        yield self.without(["*"], range(len(flow.parts)), steps=False)
+        yield replace(flow, options={}, parts=tuple(replace(part, options={}) for part in flow.parts))
         yield from (self.cut([at]) for at in reversed(self._steps))
         yield from (self._bypassed(at) for at in reversed([*self._steps, *calls]) if flow.users(at))
         yield from (replace(flow, options=_without(flow.options, name)) for name in flow.options)
@@ -74,26 +73,6 @@ class Editor:
                 parts[at] = self._stand_ins[at]
         return pruned(replace(self._flow, parts=tuple(parts)))
 
-    def without(self, trigger: Sequence[str], places: Collection[int], *, steps: bool = True) -> Flow:
-        """`trigger` holds globs of options, passes, operations and steps. Options go from these parts and the flow."""
-
-        def named(name: str) -> bool:
-            return any(fnmatchcase(name, glob) for glob in trigger)
-
-        flow = self._flow
-        parts = [
-            part.with_options({name: None for name in part.options if at in places and named(name)})
-            for at, part in enumerate(flow.parts)
-        ]
-        flow = replace(flow, parts=tuple(parts), options={k: v for k, v in flow.options.items() if not named(k)})
-        if not steps:
-            return flow
-        flow = replace(flow, passes={name: variant for name, variant in flow.passes.items() if not named(name)})
-        strided = ("transposed", "stepped") if named("layout") else ()
-        return Editor(flow, self._stand_ins).cut(
-            at for at, part in enumerate(parts) if part.of and (named(part.op) or part.op in strided)
-        )
-
     def _bypassed(self, place: int) -> Flow:
         """What used this part uses its first operand."""
         parts = list(self._flow.parts)
@@ -110,10 +89,6 @@ def pruned(flow: Flow) -> Flow:
     places = {old: new for new, old in enumerate(sorted(_ancestors(flow, downstream)))}
     parts = (replace(flow.parts[old], of=tuple(places[at] for at in flow.parts[old].of)) for old in places)
     return replace(flow, parts=tuple(parts))
-
-
-def ancestors_of_calls(flow: Flow, calls: Iterable[int]) -> set[int]:
-    return _ancestors(flow, [flow.call_places[at] for at in calls])
 
 
 def _ancestors(flow: Flow, places: Iterable[int]) -> set[int]:

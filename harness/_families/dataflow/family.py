@@ -1,6 +1,6 @@
 """This family's answers."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +12,9 @@ from harness._families.base import Family, Space, Target, only_applicable
 from harness._families.collective.catalog import load_catalog
 from harness._families.dataflow import traits as own_traits
 from harness._families.dataflow.assembly import OWN_OPTIONS, Assembly
-from harness._families.dataflow.edits import Editor, ancestors_of_calls
+from harness._families.dataflow.edits import Editor
 from harness._families.dataflow.flow import INPUT, Flow, Part
 from harness._families.dataflow.motifs import MOTIFS
-from harness._families.dataflow.steps import STEPS
 from harness._families.dataflow.strategy import flows
 from harness._families.dataflow.survey import survey
 from harness._families.stored import Own, check_dtype, check_shape, check_words, check_world_size, foreign
@@ -24,7 +23,7 @@ from harness._passes import FILE, OFF, load_passes
 from harness._program.emit import emit
 from harness._program.evaluate import expectation
 from harness._program.graph import Program
-from harness._program.nodes import Inapplicable, Value
+from harness._program.nodes import Inapplicable
 from harness._program.traits import dtype_traits, traits
 
 _ADAPTER = TypeAdapter(Flow)
@@ -152,16 +151,3 @@ class Dataflow(Family[Flow]):
         found = own_traits.flow_traits(case).union(*by_call)
         beside = {trait.partition("=")[2] for trait in found if trait.startswith(("before=", "after="))}
         return sorted(found | {step for step in own_traits.step_traits(case) if step.partition("=")[2] not in beside})
-
-    def trigger(self, case: Flow) -> list[str]:
-        steps = {part.op for part in case.parts if part.op in STEPS}
-        named = {*case.options, *(name for part in case.parts for name in part.options)} - {"odd_rank", "fill"}
-        return sorted(named | steps) or sorted(case.passes)
-
-    def without(self, case: Flow, trigger: Sequence[str], change: Mapping[str, Value], calls: set[int]) -> Flow:
-        if trigger:
-            places = range(len(case.parts)) if len(calls) == len(case.calls) else ancestors_of_calls(case, calls)
-            return self._editor(case).without(trigger, places)
-        for place in (case.call_places[at] for at in calls):
-            case = case.with_part(place, case.parts[place].with_options(change))
-        return case

@@ -80,6 +80,13 @@ def faulty_steps(outcome: Outcome, world_size: int) -> list[Step]:
     return list(found.values())
 
 
+def every_step(outcome: Outcome) -> list[Step]:
+    """Unjudged, as the lowest rank that answered took them."""
+    answers = [reply["rounds"][0] for _, reply in sorted(outcome.replies.items()) if reply["rounds"]]
+    parts = read_parts(answers)
+    return [_described(step, "", parts, 0) for each in answers[:1] for step in ast.literal_eval(each["steps"])]
+
+
 def _choice(step: Mapping[str, Any], parts: Mapping[str, Any]) -> tuple[object, ...] | None:
     """What a rank did, and how it then placed the tensors. None if it raised."""
     kept = [each.name for each in tree_leaves(_read(step["gives"])) if isinstance(each, _Kept)]

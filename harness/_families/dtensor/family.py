@@ -166,9 +166,6 @@ class DTensors(Family[Case]):
         plain |= {"placed=uneven"} if "placed=empty" in found else set()
         return sorted(each for each in found - plain if not each.startswith(("op=", "family=", "kind=")))
 
-    def surroundings(self, case: Case) -> set[str]:
-        return set()
-
 
 def _earlier(case: Case, at: int) -> Oracle:
     """Of the calls up to this one."""

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from packaging.version import Version
 
+from harness._known.entries import Entry, load_known
 from harness._settings import shipped_cases
-from harness._triage.known import Entry, load_known
 
 _HEAD = """# Faults found in PyTorch
 
@@ -15,7 +15,7 @@ documentation, and in {disagree} eager and compiled code disagree. Another {unsp
 [surprises](#unspecified-behaviour) that no documentation rules out.
 The bases are model-labelled, from PyTorch's docstrings and torch-xla's docs.
 
-Releases are those on which the witness failed. Witnesses were run on {releases};
+Releases are those on which the example case failed. Examples were run on {releases};
 those for XLA on 2.9.0 only, and those for the compiler's passes, unlike members and DTensor on 2.13.0 and 2.16.0.
 "None found" means that a search of PyTorch's and torch-xla's issues showed no report;
 there may be one, and for the compiler's passes and DTensor the search was brief.
@@ -36,7 +36,8 @@ _UNCONFIRMED = """
 ## Expected on NCCL, not confirmed
 
 These were read from the source of torch's NCCL process group, have never been seen on a GPU, and are not counted
-above. Each applies only if its witness fails in your run. No entry above has been seen on NCCL either.
+above. Each applies only if its example case fails in your run, and what it matches counts as not tested.
+No entry above has been seen on NCCL either.
 
 | what | cause | remedy |
 |---|---|---|
@@ -59,26 +60,28 @@ it. No report was found; [188332](https://github.com/pytorch/pytorch/issues/1883
 
 def findings_doc(entries: Sequence[Entry]) -> str:
     by_basis = {
-        basis: [entry for entry in entries if entry.basis == basis and not entry.unconfirmed] for basis in _SECTIONS
+        basis: [entry for entry in entries if entry.basis == basis and entry.is_confirmed] for basis in _SECTIONS
     }
     documented, disagree, unspecified = map(len, by_basis.values())
-    releases = sorted({release for entry in entries for release in (*entry.seen_on, *entry.absent_on)}, key=Version)
+    releases = sorted({release for entry in entries for release in entry.releases}, key=Version)
     counts = {"documented": documented, "disagree": disagree, "unspecified": unspecified}
     page = _HEAD.format(faults=documented + disagree, releases=", ".join(releases), **counts)
     sections = {f"{_SECTIONS[b]}\n": [e for e in own if e.family != "dtensor"] for b, own in by_basis.items()}
     for heading, own in (sections | {_DTENSOR: [entry for entry in entries if entry.family == "dtensor"]}).items():
-        silent_first = sorted(own, key=lambda entry: entry.verdicts[0] != "wrong")
+        silent_first = sorted(own, key=lambda entry: entry.bare_verdicts[0] != "wrong")
         page += f"\n## {heading}\n{_COLUMNS}"
         page += "".join(f"| {' | '.join(_cells(entry, releases))} |\n" for entry in silent_first)
-    page += _UNCONFIRMED + "".join(f"| {e.title} | {e.cause} | {e.workaround} |\n" for e in entries if e.unconfirmed)
+    page += _UNCONFIRMED + "".join(
+        f"| {e.title} | {e.cause} | {e.workaround} |\n" for e in entries if not e.is_confirmed
+    )
     return page + _TWO_JOBS
 
 
 def _cells(entry: Entry, releases: Sequence[str]) -> list[str]:
     stretches = [list(run) for seen, run in groupby(releases, entry.seen_on.__contains__) if seen]
-    links = [_linked(entry.link)] * bool(entry.link) + [f"near: {_linked(link)}" for link in entry.related]
+    links = [_linked(entry.report)] * bool(entry.report) + [f"near: {_linked(link)}" for link in entry.related]
     return [
-        f"{entry.title} ({', '.join(entry.verdicts)}{f'; [docs]({entry.doc})' if entry.doc else ''})",
+        f"{entry.title} ({', '.join(entry.bare_verdicts)}{f'; [docs]({entry.doc})' if entry.doc else ''})",
         f"{', '.join(entry.backends) or 'any backend'}; {', '.join(entry.modes)}",
         ", ".join(" to ".join(dict.fromkeys([run[0], run[-1]])) for run in stretches),
         entry.cause,

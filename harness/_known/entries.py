@@ -1,13 +1,12 @@
-"""known.toml: the faults already triaged, each pinned by a witness and described as narrowly as it can be."""
+"""known.toml: the faults already triaged. An entry names a fault, says where it was seen, and has an example case."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pydantic import (
     AfterValidator,
@@ -27,12 +26,23 @@ from harness._errors import ConformError
 from harness._families.registry import FAMILIES
 from harness._families.subject import Patch
 from harness._families.training import Trainings
+from harness._known.migration import from_format_1
 from harness._modes import COMPILED, MODES, uses_inductor
 from harness._patterns import all_hold
-from harness._program.nodes import Value
+from harness._program.graph import Role
 from harness._settings import Plan
-from harness._triage.predictions import PREDICTIONS
-from harness._userfile import dotted_keys, pattern, read_toml, release_range
+from harness._userfile import dotted_keys, pattern, read_toml
+
+_NEAR = "near "
+_VERDICTS = (
+    "wrong",
+    *(f"wrong {role}" for role in get_args(Role)),
+    "error",
+    "accepted",
+    "hang",
+    "crash",
+    "graph-break",
+)
 
 
 def _mode(name: str) -> str:
@@ -41,27 +51,33 @@ def _mode(name: str) -> str:
     return name
 
 
+def _verdict(text: str) -> str:
+    if text not in _VERDICTS:
+        raise ValueError(f"use one of {', '.join(_VERDICTS)}")
+    return text
+
+
+def _backend(text: str) -> str:
+    if " on " in text and text.partition(" on ")[2] not in ("cpu", "cuda", "xla", "tpu"):
+        raise ValueError("the devices are cpu, cuda, xla and tpu, as in: gloo on cpu")
+    return text
+
+
 def _link(text: str) -> str:
-    if text and not text.startswith(("https://", "http://")):
+    if text and not text.removeprefix(_NEAR).startswith(("https://", "http://")):
         raise ValueError("use a link that starts with https://")
     return text
 
 
 def _release(text: str) -> str:
-    if not re.fullmatch(r"\d+\.\d+\.\d+", text):
-        raise ValueError("write the release in full, like 2.13.0")
+    if not re.fullmatch(r"!?\d+\.\d+\.\d+", text):
+        raise ValueError("write the release in full, like 2.13.0, or !2.16.0 for one without the fault")
     return text
 
 
 def _family(name: str) -> str:
     if name not in (searched := [each.name for each in FAMILIES.values() if each.searched or each is Trainings]):
         raise ValueError(f"use one of {', '.join(searched)}")
-    return name
-
-
-def _prediction(name: str) -> str:
-    if name not in PREDICTIONS:
-        raise ValueError(f"use one of {', '.join(PREDICTIONS)}")
     return name
 
 
@@ -75,7 +91,9 @@ _Release = Annotated[str, AfterValidator(_release)]
 _Config = Annotated[
     dict[Annotated[str, AfterValidator(_config_option)], bool | int | float | str], BeforeValidator(dotted_keys)
 ]
-_Predictions = Annotated[dict[str, Annotated[str, AfterValidator(_prediction)]], BeforeValidator(dotted_keys)]
+
+
+_version = cache(Version)
 
 
 @cache
@@ -94,28 +112,17 @@ class Entry(BaseModel):
     basis: Literal["documented", "modes-disagree", "unspecified"] | None = None
     doc: _Link = ""
     ops: list[str] = Field(min_length=1)
-    backends: list[str] = []
-    devices: list[Literal["cpu", "cuda", "xla", "tpu"]] = []
-    unconfirmed: bool = False
-    torch: Annotated[str, AfterValidator(release_range)] = ""
+    backends: list[Annotated[str, AfterValidator(_backend)]] = []
     seen_on: list[_Release] = []
-    absent_on: list[_Release] = []
     modes: list[Annotated[str, AfterValidator(_mode)]] = Field(min_length=1)
-    verdicts: list[Literal["wrong", "error", "accepted", "hang", "crash", "graph-break"]] = Field(min_length=1)
+    verdicts: list[Annotated[str, AfterValidator(_verdict)]] = Field(min_length=1)
     traits: list[str] = []
     error: Annotated[str, AfterValidator(pattern)] = ""
-    symptoms: list[Literal["result", "input", "storage", "gradient", "metadata", "return"]] = []
-    spills: bool = False
-    config: _Config = {}
-    change: dict[str, Value] = {}
-    trigger: list[str] = []
-    predicts: _Predictions = {}
     where: list[str] = []
     step: list[str] = []
-    hit_rate: float = Field(default=1.0, gt=0, le=1)
-    link: _Link = ""
-    related: list[_Link] = []
+    links: list[_Link] = []
     fix: str = ""
+    config: _Config = {}
     workaround: str = ""
     family: Annotated[str, AfterValidator(_family)] = "collective"
     witness: Any = None  # a case of that family, with `calls` and a `world_size`; for training, `ops` names files
@@ -135,22 +142,15 @@ class Entry(BaseModel):
     def _is_narrow(self) -> "Entry":
         if "error" in self.verdicts and not self.error:
             raise ValueError("an entry for errors needs an `error` pattern, or it would hide every other error")
-        if "wrong" in self.verdicts and self.traits and not (self.has_cure or self.predicts or self.step):
-            raise ValueError(
-                "an entry for wrong results needs a `trigger`, `change`, `config`, `fix` or `predicts`, "
-                "or it would hide other wrong results"
-            )
         if self.step and not (self.where and FAMILIES[self.family].audited):
             raise ValueError("`step` is for the dtensor family, and needs `where`, the ATen ops or rules at fault")
         if self.basis == "documented" and not self.doc:
             raise ValueError("a documented fault needs `doc`, the link to what it breaks")
-        if both := set(self.seen_on) & set(self.absent_on):
-            raise ValueError(f"{min(both)} is in both `seen_on` and `absent_on`; take it out of one")
-        if self.unconfirmed and self.seen_on:
-            raise ValueError("a fault that was seen is confirmed; take out `unconfirmed` or `seen_on`")
+        if both := [release for release in self.seen_on if f"!{release}" in self.seen_on]:
+            raise ValueError(f"{both[0]} is listed both with the fault and without it; take one out")
         if self.family == Trainings.name:
-            if self.witness or not (self.patch and self.where):
-                raise ValueError("an entry for training needs a `fix` or `config`, and `where`; it takes no `witness`")
+            if self.witness or not self.where:
+                raise ValueError("an entry for training needs `where`, and takes no `witness`")
         elif not self.witness:
             raise ValueError("`witness` is missing; copy one from a report")
         elif not self.witness.calls:
@@ -159,49 +159,62 @@ class Entry(BaseModel):
 
     @property
     def patch(self) -> Patch:
-        """The cure that mends torch and leaves the program as it is."""
+        """The change to torch with which its fault goes away."""
         return Patch((self.fix,) if self.fix else (), tuple(self.config.items()))
 
     @property
-    def has_cure(self) -> bool:
-        return bool(self.patch or self.change or self.trigger)
+    def bare_verdicts(self) -> list[Any]:
+        return list(dict.fromkeys(verdict.partition(" ")[0] for verdict in self.verdicts))
 
     @property
-    def known_by(self) -> str:
-        """The evidence on which it excuses a failure."""
-        foretold = self.predicts or set(self.verdicts) <= {"error", "graph-break"}
-        return (
-            " and ".join(["step"] * bool(self.step) + ["cure"] * self.has_cure + ["prediction"] * bool(foretold))
-            or "minimal case"
-        )
+    def symptoms(self) -> set[str]:
+        """The kinds of value that may be wrong. Empty if any may."""
+        return set() if "wrong" in self.verdicts else {v.partition(" ")[2] for v in self.verdicts if " " in v}
 
     @property
-    def takes_several_calls(self) -> bool:
-        return len(self.witness.calls) > 1
+    def report(self) -> str:
+        return next((link for link in self.links if not link.startswith(_NEAR)), "")
 
-    def covers_release(self, torch: str) -> bool:
-        """A source build or a nightly is no listed release, whatever its base version."""
-        version = Version(torch)
-        return SpecifierSet(self.torch).contains(version.base_version) and version.public not in self.absent_on
+    @property
+    def related(self) -> list[str]:
+        return [link.removeprefix(_NEAR) for link in self.links if link != self.report]
+
+    @property
+    def releases(self) -> dict[str, bool]:
+        """Oldest first, each with whether it has the fault."""
+        listed = {release.removeprefix("!"): not release.startswith("!") for release in self.seen_on}
+        return {release: listed[release] for release in sorted(listed, key=_version)}
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether any release is listed with the fault."""
+        return any(self.releases.values())
+
+    def control_for(self, torch: str) -> str:
+        """The newest listed release that is not after this build, or else the oldest. Empty if none has the fault."""
+        earlier = [release for release in self.releases if _version(release) <= _version(torch)]
+        return "" if not self.is_confirmed else earlier[-1] if earlier else next(iter(self.releases))
+
+    def applies_to(self, torch: str) -> bool:
+        """False where the fault is listed as absent, so that one which was fixed and came back is new."""
+        return self.releases.get(self.control_for(torch) or _version(torch).public, True)
 
     def was_seen_on(self, torch: str) -> bool:
-        return Version(torch).public in self.seen_on
+        """A source build or a nightly is no listed release, whatever its base version."""
+        return _version(torch).public in self.seen_on
+
+    def first_seen_before(self, torch: str) -> bool:
+        return any(has and _version(release) <= _version(torch) for release, has in self.releases.items())
 
     def is_expected_on(self, torch: str) -> bool:
-        """Going by the nearest release before it on which the witness was run."""
-        earlier = [release for release in (*self.seen_on, *self.absent_on) if Version(release) <= Version(torch)]
-        if self.unconfirmed or not self.covers_release(torch):
-            return False
-        return max(earlier, key=Version) in self.seen_on if earlier else not self.absent_on
+        return self.first_seen_before(torch) and self.applies_to(torch)
 
-    def covers_family(self, name: str) -> bool:
-        return self.family in (name, *(FAMILIES[name].built_from if name in FAMILIES else ()))
-
-    def covers_backend(self, backend: str) -> bool:
-        return not self.backends or backend in self.backends
+    def covers_backend(self, backend: str, device: str) -> bool:
+        names = {backend, f"{backend} on {device}", f"* on {device}"}
+        return not self.backends or not names.isdisjoint(self.backends)
 
     def covers_place(self, plan: Plan) -> bool:
-        return self.covers_backend(plan.backend) and (not self.devices or plan.device in self.devices)
+        return self.covers_backend(plan.backend, plan.device)
 
     def covers_mode(self, mode: str) -> bool:
         """`inductor` includes its variants, and `compiled` is every mode but eager."""
@@ -220,11 +233,15 @@ class Entry(BaseModel):
         return "[[fault]]\n" + "".join(f"{key} = {_inline(value)}\n" for key, value in fields.items())
 
 
+def _migrated(entry: object, file: ValidationInfo) -> object:
+    return from_format_1(entry) if file.data.get("format") == 1 else entry
+
+
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
-    fault: list[Entry] = []
+    format: Literal[1, 2] = 1
+    fault: list[Annotated[Entry, BeforeValidator(_migrated)]] = []
 
 
 def load_known(path: Path) -> list[Entry]:

@@ -1,0 +1,131 @@
+"""Decides whether a failure is new, known or old. docs/known-faults.md has the table."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Literal
+
+from packaging.version import Version
+
+from harness._families.registry import Families
+from harness._families.subject import Patch
+from harness._known.control import Answer, Control, run_on
+from harness._known.entries import Entry
+from harness._known.faults import KnownFaults
+from harness._known.matcher import Matcher
+from harness._run.environments import RELEASES
+from harness._settings import NO_BASELINE, Plan
+from harness._trials.executor import Executor
+from harness._trials.failure import Failure, hit_rate
+
+_WORSE_THAN_A_REFUSAL = ("wrong", "accepted", "hang", "crash")
+
+
+@dataclass(frozen=True)
+class Decision:
+    state: Literal["new", "known", "old", "unknown"]
+    entry: Entry | None = None  # that names it, if it is known
+    masked: bool = False  # it cannot be told from the older fault, so the case tested nothing
+    control: str = ""  # what the control build said
+    theirs: Failure | None = None  # the case there, if it fared otherwise
+    beneath: Failure | None = None  # what is new, if that shows only once a known fault's fix is applied
+
+
+class Decider:
+    """`control` gives the control for a release, or for an interpreter."""
+
+    def __init__(
+        self, plan: Plan, executor: Executor, families: Families, known: KnownFaults, control: Callable[[str], Control]
+    ) -> None:
+        self._plan, self._families, self._known, self._control = plan, families, known, control
+        self._executor, self._run = executor, partial(run_on, executor, families)
+        self._torch, self._offline = plan.environment["torch"], plan.baseline == NO_BASELINE
+        self._baseline = None if self._offline else plan.baseline
+        self.matcher = Matcher(executor, families)
+        self._refusals: Counter[tuple[str, str, str]] = Counter()
+        self._doubted: set[tuple[str, str, str]] = set()
+
+    def decide(self, failure: Failure) -> Decision:
+        entry = self._named(failure)
+        if not entry and self.matcher.described(failure, self._known.claimed):
+            return Decision("new", control="A fix that was applied claims to remove this fault.")
+        release = entry.control_for(self._torch) if entry else None
+        if entry and self._offline:
+            return Decision("known", entry, masked=failure.judgement.verdict == "wrong" or not release)
+        unchecked = Decision("known", entry, masked=True) if entry and not release else None
+        if not (build := self._baseline or release):
+            return unchecked or Decision("new")
+        answer = self._ask(control := self._control(build), failure, named=bool(entry))
+        if answer.kind in ("same", "unsteady"):
+            beneath = self._beneath(entry, control, failure) if entry and not control.is_under_test else None
+            return beneath or Decision("known" if entry else "old", entry, answer.kind == "unsteady", answer.text)
+        theirs = replace(failure, judgement=answer.judgement) if answer.judgement else None
+        return unchecked or Decision("unknown" if answer.kind == "unknown" else "new", None, False, answer.text, theirs)
+
+    def decide_refusal(self, refusal: Failure) -> Decision | None:
+        """None if the control refuses too, or is not asked. Those of one operation and reason are sampled."""
+        build = self._baseline or max(
+            (r for r in RELEASES if Version(r) <= Version(self._torch)), key=Version, default=""
+        )
+        if self._offline or not build or (self._control(build).is_under_test and not self._plan.options.fix):
+            return None
+        self._refusals[key := (refusal.subject.op, refusal.mode, refusal.judgement.reason)] += 1
+        if self._refusals[key].bit_count() > 1 and key not in self._doubted:
+            return None
+        answer = (control := self._control(build)).ask(refusal, lambda: 1.0)
+        if answer.kind == "unknown":
+            return Decision("unknown", control=answer.text)
+        if not answer.judgement or not (answer.judgement.is_right or answer.judgement.verdict in _WORSE_THAN_A_REFUSAL):
+            return None
+        self._doubted.add(key)
+        theirs = replace(refusal, judgement=answer.judgement)
+        if answer.judgement.is_right:
+            return Decision("new", control=answer.text, theirs=theirs)
+        entry = Matcher(control.executor, self._families).name(theirs, self._known.on(build))
+        return Decision("known" if entry else "old" if self._baseline else "new", entry, True, answer.text, theirs)
+
+    def uncovers(self, failure: Failure, decision: Decision) -> bool:
+        """Whether the control stops at a fault that this build has lost, which may have hidden an older one."""
+        if not (decision.theirs and decision.theirs.judgement.is_fault):
+            return False
+        if not failure.judgement.resembles(decision.theirs.judgement):
+            return True
+        return any(not self._known.stands(entry) for entry in self._known.resembling(decision.theirs))
+
+    def _named(self, failure: Failure) -> Entry | None:
+        subject, judgement = failure.subject, failure.judgement
+        entries = [entry for entry in self._known.in_force if entry.fix not in subject.patch.fixes]
+        # With no control, a fix that also removes a crash or a wrong value would excuse it.
+        by_words_alone = self._offline and judgement.verdict != "error"
+        while entry := (self.matcher.described if by_words_alone else self.matcher.name)(failure, entries):
+            if (entry.control_for(self._torch) and not self._offline) or self._known.stands(entry):
+                break
+            entries.remove(entry)
+        if entry and (options := tuple(self._plan.config)):  # what a user's own option brings on is no listed fault
+            plain = replace(subject, patch=subject.patch | Patch(unset=options))
+            return entry if judgement.resembles(self._run(plain, failure.mode)) else None
+        return entry
+
+    def _beneath(self, entry: Entry, control: Control, failure: Failure) -> Decision | None:
+        """A known error stops a case before it has any values. Under its fix, the two builds may yet differ."""
+        if not entry.fix or failure.judgement.verdict == "wrong":
+            return None
+        subject = replace(failure.subject, patch=failure.subject.patch | Patch((entry.fix,)))
+        fixed = Failure(subject, failure.mode, self._run(subject, failure.mode))
+        answer = self._ask(control, fixed, named=False) if fixed.judgement.is_fault else None
+        if not (answer and answer.judgement) or answer.judgement.verdict == "unsupported":
+            return None
+        return Decision("new", control=answer.text, beneath=fixed)
+
+    def _ask(self, control: Control, failure: Failure, *, named: bool) -> Answer:
+        """The fixes may uncover a known fault, so the control is also asked with them."""
+        fixes = tuple(self._executor.pool.applied_fixes())
+        if control.is_under_test and (named or not fixes):
+            return Answer("same", f"It is a fault of {control.label} itself." * (not named))
+        rate = cache(lambda: hit_rate(failure, self._run))
+        answer = control.ask(failure, rate)
+        if answer.kind == "other" and fixes and named:
+            fixed = replace(failure, subject=replace(failure.subject, patch=failure.subject.patch | Patch(fixes)))
+            return again if (again := control.ask(fixed, rate)).kind in ("same", "unsteady") else answer
+        return answer
