@@ -12,10 +12,12 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from harness._families.dtensor.audit import every_step, recorded
 from harness._families.registry import FAMILIES
 from harness._families.subject import Subject
 from harness._families.training import Trainings
@@ -33,7 +35,7 @@ from harness._settings import Options, shipped_cases
 from harness._store.reader import StoredRun
 from harness._trials.failure import Failure
 
-DRAWS, TRIED = 1500, 12  # to find a silent case, for an entry whose example is loud
+DRAWS, TRIED = 4000, {True: 200, False: 12}  # to find a silent case if the example is loud; in eager or not
 LOUD_EVERY = 5  # of the entries for errors in eager
 HOUR = 3600
 
@@ -61,7 +63,7 @@ class Bench:
         self.engine = Engine(plan, families, entries, 0, lambda _: None)
         self.engine.clock.triage_seconds = 2 * HOUR  # so each plant gets only a brief shrink
         self._trial = self.engine.executor.trial
-        self.engine.executor.trial = self._marked_trial  # type: ignore[method-assign, assignment]
+        self.engine.executor.trial = self._marked_trial  # type: ignore[method-assign]
 
     def _marked_trial(self, subject: Subject, mode: str, **keywords: Any) -> Any:
         mark = self._folder / "selected"
@@ -86,13 +88,19 @@ class Bench:
         example = self.engine.known.witness(entry)
         space = space_on(self.engine.executor.backend, example.op, example.world_size)
         drawn = islice(stream(family.cases(space), "0"), 0 if example.source.long else DRAWS)
-        return chain([example], islice((e for e in drawn if selects(entry, e, mode, partly_eager=False)), TRIED))
+        return chain(
+            [example], islice((e for e in drawn if selects(entry, e, mode, partly_eager=False)), TRIED[mode == EAGER])
+        )
 
     def _places(self, failure: Failure, harm: str) -> Iterator[tuple[str, list[str]]]:
         """The nearest to the fault first."""
         subject = failure.subject
         steps = Auditor(self.engine.executor, self.engine.families).audit(failure, patient=False).steps
-        for names in ([step.op for step in steps[:1]], sorted(subject.covers) if subject.expected.sharded else []):
+        taken = []
+        if subject.expected.sharded:
+            source = recorded(subject.source, most=None, raises=True)
+            taken = every_step(self.engine.executor.run_patched(replace(subject, source=source)))
+        for names in ([step.op for step in steps[:1]], [step.op for step in taken[-1:]]):
             if ops := [name for name in names if name.startswith("aten.")]:
                 yield "sharded op", ops
         if harm == "value":

@@ -18,7 +18,7 @@ _FOLDER = Path(os.environ.get("PLANTS", os.devnull))
 _KERNELS = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ allgather_ _allgather_base_
 allgather_coalesced_ allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_
 reduce_scatter_tensor_coalesced_ alltoall_ alltoall_base_"""
-_libraries = []
+_libraries: list[torch.library.Library] = []
 
 
 def _acts() -> bool:
@@ -31,8 +31,8 @@ def _changed(value: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 tensor = getattr(leaf, "_local_tensor", leaf).data
                 tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-                tensor.logical_not_() if tensor.dtype == torch.bool else tensor.add_(1)
-    return value + 1 if isinstance(value, int | float) else value
+                tensor.logical_not_() if tensor.dtype == torch.bool else tensor.nan_to_num_(0, 0, 0).add_(37)
+    return value + 37 if isinstance(value, int | float) else value
 
 
 def _harmed(harm: str, call: Callable[[], Any]) -> Any:
@@ -50,7 +50,7 @@ def _in_kernel(name: str) -> None:
     kernel = torch.library.get_kernel(f"c10d::{name}", "CPU")
 
     def call(keys: Any, *arguments: Any) -> Any:
-        returned = kernel.call_boxed(keys, *arguments)  # type: ignore[attr-defined]
+        returned = kernel.call_boxed(keys, *arguments)
         if not _acts():
             return returned
         dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()

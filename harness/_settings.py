@@ -126,6 +126,11 @@ class Plan:
         return self.environment["torch"].partition("+")[0] if self.environment["stock"] and len(preloads) == 1 else ""
 
     @property
+    def is_its_own_baseline(self) -> bool:
+        """Then every failure is known or old."""
+        return self.baseline == self.stock_release and not self.options.fix
+
+    @property
     def config(self) -> dict[str, Any]:
         return dict(map(parse_setting, self.options.config or ()))
 

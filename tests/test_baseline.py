@@ -21,7 +21,7 @@ def _scatter(group, outputs, *rest):
     return work
 _dist.ProcessGroup.scatter = _scatter
 """
-BENEATH, KNOWN = one("nn.scatter", layout="stepped"), one("dist.reduce", layout="stepped")
+BENEATH, KNOWN = one("nn.scatter", layout="transposed"), one("dist.reduce", layout="stepped")
 UNLISTED, CRASHES = one("dist.broadcast", layout="stepped"), one("dist.reduce_scatter_tensor", (), "int32")
 
 

@@ -38,7 +38,7 @@ def drawn(family, op, world_size, count, seed):
 def test_a_stored_case_gives_the_same_source(family, data):
     op = data.draw(st.sampled_from(sorted(family.targets)))
     subject = drawn(family, op, data.draw(st.integers(2, 8)), 6, data.draw(st.text("ab")))[-1]
-    again = family.subject(Case.from_json(json.loads(json.dumps(subject.spec))))
+    again = family.subject(family.load(json.loads(json.dumps(subject.spec))))
     assert (again.source.text, again.id) == (subject.source.text, subject.id)
     compile(subject.source.text, "case.py", "exec")
 

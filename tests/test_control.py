@@ -25,7 +25,8 @@ from harness._worker.wire import pack
 ENTRIES = {entry.id: entry for entry in load_known(ROOT / "cases" / "known.toml")}
 STEPPED = ENTRIES["dist.all_reduce-eager-wrong-layout_stepped"]
 ANY_VERDICT = STEPPED.model_copy(update={"verdicts": ["wrong", "error", "hang", "crash"], "error": ".", "fix": ""})
-SELECTED, UNSELECTED = STEPPED.witness, Case((Call("dist.all_reduce"),))
+SELECTED, UNSELECTED = replace(STEPPED.witness, seed=1), Case((Call("dist.all_reduce"),))
+SMALLER = Case((Call("dist.all_reduce", (1,)),))
 
 
 def judged(subject, replies=None, **outcome):
@@ -87,6 +88,7 @@ def cannot_be_had(subject):
 
 
 RIGHT, WRONG, REFUSES = off_by(0), off_by(1), raises("Tensors must be contiguous")
+SLOW = off_by(0)  # right, but only if it is waited for in full
 
 
 class Scripted:
@@ -97,7 +99,7 @@ class Scripted:
 
     def trial(self, subject, mode, rigour="sure"):
         self.trials += 1
-        return self.behaviour(subject)
+        return (waits(0, 7) if self.behaviour is SLOW and rigour != "sure" else self.behaviour)(subject)
 
     def repeat(self, subject, mode, tries, rigour="sure"):
         return self.trial(subject, mode)
@@ -120,9 +122,12 @@ def decide(family, tmp_path, monkeypatch):
         known = KnownFaults(plan, tested, families, [entry])
         decider = Decider(plan, tested, families, known, control.Controls(plan, families, 0, print).get)
         subject = family.subject(case)
-        failure = Failure(subject, "eager", ours(subject))
+        failure, smaller = Failure(subject, "eager", ours(subject)), family.subject(SMALLER)
         decision = (decider.decide if failure.judgement.is_fault else decider.decide_refusal)(failure)
-        run.replays, run.uncovers = other.trials, decision and decider.uncovers(failure, decision)
+        run.replays, run.uncovers = (
+            other.trials,
+            decision and decider.uncovers(decision, lambda _, theirs: replace(theirs, subject=smaller)),
+        )
         return decision and decision.state + ", masked" * decision.masked
 
     return run
@@ -131,6 +136,7 @@ def decide(family, tmp_path, monkeypatch):
 BASELINE, NO_ENTRY = {"baseline": "2.12.1"}, {"case": UNSELECTED}
 UNRELEASED = {"entry": ANY_VERDICT.model_copy(update={"seen_on": []})}
 FIXABLE = {"entry": ANY_VERDICT.model_copy(update={"fix": "gloo_strides"})}
+ACCEPTED_REFUSAL = {"entry": UNRELEASED["entry"].model_copy(update={"verdicts": ["unsupported"]})}
 TABLE = {
     "is right": (WRONG, RIGHT, {}, "new"),
     "has other wrong values": (WRONG, off_by(2), {}, "new"),
@@ -150,6 +156,7 @@ TABLE = {
         "new, masked",
     ),
     "runs what this build refuses": (REFUSES, RIGHT, {}, "new"),
+    "runs what this build refuses, as an entry accepts": (REFUSES, RIGHT, ACCEPTED_REFUSAL, "known, masked"),
     "runs what this build lacks": (lacks, RIGHT, {}, "new"),
     "refuses too": (REFUSES, REFUSES, {}, None),
     "has values that do not repeat": (WRONG, garbage(), {}, "known, masked"),
@@ -192,6 +199,8 @@ TABLE = {
         FIXABLE,
         "new",
     ),
+    "cannot tell beneath it": (with_fix(WRONG, raises("no")), with_fix(cannot_tell, raises("no")), FIXABLE, "unknown"),
+    "only stalls where this build hangs": (waits(0, 7), SLOW, {}, "new"),
     "agrees beneath it too": (with_fix(WRONG, raises("no")), with_fix(WRONG, raises("no")), FIXABLE, "known"),
     "has the same rare race": (in_turn(WRONG, *[RIGHT] * 4), in_turn(*[RIGHT] * 12, WRONG), {}, "known"),
     "has no such race": (in_turn(WRONG, *[RIGHT] * 4), RIGHT, {}, "new"),
@@ -218,9 +227,13 @@ def test_an_answer_is_kept_for_that_failure_alone(decide):
     assert decide(off_by(2), WRONG) == "new"
 
 
-@pytest.mark.parametrize(("theirs", "uncovers"), [(raises("no"), True), (off_by(2), False), (RIGHT, False)])
-def test_only_a_fault_that_this_build_has_lost_lets_a_case_shrink_into_an_old_one(decide, theirs, uncovers):
-    assert (decide(WRONG, theirs), decide.uncovers) == ("new", uncovers)
+@pytest.mark.parametrize("settings", [{}, NO_ENTRY | BASELINE])
+@pytest.mark.parametrize("gone", [True, False])
+def test_only_a_fault_that_this_build_no_longer_has_lets_a_case_shrink_into_an_old_one(decide, settings, gone):
+    def ours(subject):
+        return (RIGHT if gone and subject.case in (STEPPED.witness, SMALLER) else WRONG)(subject)
+
+    assert (decide(ours, raises("no"), **settings), decide.uncovers) == ("new", gone)
 
 
 @pytest.mark.parametrize(

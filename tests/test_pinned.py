@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from harness._families.collective.case import Case
 from harness._families.collective.family import Collectives
 from harness._settings import shipped_cases
 
@@ -31,7 +30,7 @@ def spelled(expected):
 
 
 def pin(spec, family):
-    subject = family.subject(Case.from_json(spec))
+    subject = family.subject(family.load(spec))
     oracle = subject.expected
     values = [[{name: spelled(each) for name, each in seen.items()} for seen in rank] for rank in oracle.values]
     expected = repr((values, oracle.must_reject, oracle.rejecting))

@@ -68,7 +68,7 @@ def test_a_run_opens_whole(tmp_path):
 
 def test_stored_cases_keep_their_options_and_ids(family):
     for result in StoredRun.open(RELEASED / "run").results():
-        assert family.subject(Case.from_json(result.spec)).id == result.case
+        assert family.subject(family.load(result.spec)).id == result.case
 
 
 def test_files_that_users_wrote_load():

@@ -31,7 +31,7 @@ def script(subject, mode="aot_eager", **patches):
 
 @pytest.fixture(scope="module")
 def subjects(family):
-    return [family.subject(Case.from_json(each["spec"])) for each in pinned()[::4]]
+    return [family.subject(family.load(each["spec"])) for each in pinned()[::4]]
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,7 @@ def test_settings_that_name_code_are_not_taken(tmp_path, settings, environment, 
 def test_plain_switches_are_kept(tmp_path):
     config = ["torch._functorch.config.cse=false", "torch._inductor.config.unroll_reductions_threshold=4"]
     stored = StoredRun.open(folder_with(tmp_path / "run", "collective", PLAIN.to_json(), {"config": config}))
-    assert with_stored_defaults(Options(only="found"), stored).config == config
+    assert with_stored_defaults(Options(only="found"), stored)[0].config == config
 
 
 def test_the_replay_command_and_bisect_have_the_flags_that_are_needed(tmp_path, touch, monkeypatch, capsys):

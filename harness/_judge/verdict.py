@@ -59,12 +59,14 @@ class Judgement:
     def says(self, pattern: str) -> bool:
         """Whether the pattern finds its message, or the type and function of its innermost exception."""
         error = first_error(self.outcome)
-        return any(re.search(pattern, text) for text in (self.detail, error["origin"] if error else self.detail))
+        return any(
+            re.search(pattern, text) for text in (self.detail or self.message, *([error["origin"]] if error else ()))
+        )
 
     @property
     def signature(self) -> str:
         """The longest stretch of an error's message that has no sizes or ranks in it."""
-        if self.verdict not in ("error", "graph-break"):
+        if self.verdict not in ("error", "graph-break", "unsupported"):
             return ""
         cause = re.sub(r"^\w+: ", "", self.message)
         return max(re.split(r"[\d\[\](){}'\"\\\n]+", cause), key=len).strip(" ,:.")[:70]

@@ -106,7 +106,7 @@ class Control:
         if last == "wrong" and len(earlier) == len(_FILLS) - 1:
             self.executor.pool.refresh()  # what lies beside a tensor depends on all that the process has done
         filled = replace(subject, source=replace(subject.source, fill=_FILLS[len(earlier) % len(_FILLS)]))
-        rigour: Rigour = "sure" if last in ("unknown", "hang", "crash") else "once"
+        rigour: Rigour = "sure" if last == "unknown" or failure.judgement.verdict in ("hang", "crash") else "once"
         return run_on(self.executor, self._families, filled, failure.mode, rigour)
 
     # A failure that this build has repeated once needs no replay in later runs.

@@ -81,17 +81,24 @@ class Decider:
         self._doubted.add(key)
         theirs = replace(refusal, judgement=answer.judgement)
         if answer.judgement.is_right:
-            return Decision("new", control=answer.text, theirs=theirs)
+            entry = self.matcher.described(refusal, [each for each in self._known.in_force if not each.is_confirmed])
+            return Decision("known" if entry else "new", entry, bool(entry), answer.text, theirs)
         entry = Matcher(control.executor, self._families).name(theirs, self._known.on(build))
         return Decision("known" if entry else "old" if self._baseline else "new", entry, True, answer.text, theirs)
 
-    def uncovers(self, failure: Failure, decision: Decision) -> bool:
-        """Whether the control stops at a fault that this build has lost, which may have hidden an older one."""
+    def uncovers(self, decision: Decision, shrunk: Callable[[Executor, Failure], Failure]) -> bool:
+        """Whether the control stops at a fault that this build no longer has, which may have hidden an older one.
+
+        The fault's example tells, or else the control's failure once it is `shrunk` there.
+        """
         if not (decision.theirs and decision.theirs.judgement.is_fault):
             return False
-        if not failure.judgement.resembles(decision.theirs.judgement):
-            return True
-        return any(not self._known.stands(entry) for entry in self._known.resembling(decision.theirs))
+        if entries := self._known.resembling(decision.theirs):
+            return not all(map(self._known.stands, entries))
+        if not self._baseline:
+            return False
+        smallest = shrunk(self._control(self._baseline).executor, decision.theirs)
+        return self._run(smallest.subject, smallest.mode).is_right
 
     def _named(self, failure: Failure) -> Entry | None:
         subject, judgement = failure.subject, failure.judgement
@@ -108,12 +115,14 @@ class Decider:
         return entry
 
     def _beneath(self, entry: Entry, control: Control, failure: Failure) -> Decision | None:
-        """A known error stops a case before it has any values. Under its fix, the two builds may yet differ."""
-        if not entry.fix or failure.judgement.verdict == "wrong":
+        """A known fault hides what else the case would show. Under its fix, the two builds may yet differ."""
+        if not entry.fix:
             return None
         subject = replace(failure.subject, patch=failure.subject.patch | Patch((entry.fix,)))
         fixed = Failure(subject, failure.mode, self._run(subject, failure.mode))
         answer = self._ask(control, fixed, named=False) if fixed.judgement.is_fault else None
+        if answer and answer.kind == "unknown":
+            return Decision("unknown", control=answer.text)
         if not (answer and answer.judgement) or answer.judgement.verdict == "unsupported":
             return None
         return Decision("new", control=answer.text, beneath=fixed)

@@ -42,6 +42,7 @@ _VERDICTS = (
     "hang",
     "crash",
     "graph-break",
+    "unsupported",
 )
 
 
@@ -140,7 +141,7 @@ class Entry(BaseModel):
 
     @model_validator(mode="after")
     def _is_narrow(self) -> "Entry":
-        if "error" in self.verdicts and not self.error:
+        if {"error", "unsupported"} & {*self.verdicts} and not self.error:
             raise ValueError("an entry for errors needs an `error` pattern, or it would hide every other error")
         if self.step and not (self.where and FAMILIES[self.family].audited):
             raise ValueError("`step` is for the dtensor family, and needs `where`, the ATen ops or rules at fault")

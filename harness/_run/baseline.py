@@ -23,7 +23,7 @@ def resolve_baseline(options: Options, tested: dict[str, Any]) -> str | None:
         )
     python = find_interpreter(given, "--baseline")
     same_files = probe(python, "cpu", None, None, control=True)["torch_fingerprint"] == tested["torch_fingerprint"]
-    if same_files and not (tested["stock"] or options.fix or options.preload != options.baseline_preload):
+    if same_files and not (tested["stock"] or options.preload != options.baseline_preload):
         raise ConformError(
             "--baseline is the build under test, so nothing could be new; give it a release or another build"
         )

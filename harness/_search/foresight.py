@@ -84,8 +84,10 @@ class Foresight:
         return (entry for entry in predicted if not (subject.source.long and entry.family == subject.family))
 
     def _predicted(self, subject: Subject, mode: str, verdicts: Sequence[str]) -> Iterator[Entry]:
-        # With a budget the cases differ from run to run anyway, so this run's own findings may steer too.
-        drafts = [entry for own in self._known.drafts.values() for entry in own] if self._plan.budget else []
+        # With a budget the cases differ from run to run anyway, so this run's own findings may steer too. An old
+        # one must not keep a case from running that could show a regression.
+        old = self._known.drafts["old"] if self._plan.is_its_own_baseline else []
+        drafts = [*self._known.drafts["new"], *old] if self._plan.budget else []
         for at, entry in enumerate([*self._known.in_force, *drafts]):
             if (
                 not FAMILIES[entry.family].audited  # only a run shows which steps a case takes

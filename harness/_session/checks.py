@@ -38,7 +38,7 @@ class Checks:
         self.untold: list[str] = []  # lines for the terminal
         self.seconds = 0.0  # spent on verdicts and triage
         self._open: list[tuple[Inquiry, dict[str, float]]] = []  # each with the seconds that its modes took
-        self._claimed: set[str] = set()
+        self._claimed: dict[str, str] = {}  # the state of each finding
         self._triage_left = (plan.options.files and plan.options.budget) or TRIAGE_SECONDS
 
     def judge(self, family: FileFamily[Any], subject: Subject, modes: Sequence[str], tries: int = 1) -> None:
@@ -95,9 +95,11 @@ class Checks:
             inquiry = next(alike, None) or Inquiry(self._plan, family, self._dossiers, failure, by_mode)
             if inquiry not in own or decision.state == "new":
                 inquiry.decision = decision
+            if inquiry not in own and self._claimed.get(inquiry.id, decision.state) != decision.state:
+                inquiry.id += f"-{decision.state}"
             finding = inquiry.id
             if finding not in self._claimed:
-                self._claimed.add(finding)
+                self._claimed[finding] = decision.state
                 self._open.append((inquiry, seconds))
                 own.append(inquiry)
         for inquiry in own:

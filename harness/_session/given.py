@@ -50,12 +50,13 @@ def finding_cases(finding: Finding, modes: Iterable[str], own: Own) -> list[Give
 
 
 def carry(finding: Finding, own: Own, engine: Engine) -> None:
-    """One of the backlog is replayed in one mode. If chance spares it on a build that cannot change, it stays."""
+    """One of the backlog is replayed in one mode. It stays there if only chance can have spared it."""
     modes = [mode for mode in finding.modes if mode in engine.plan.modes][: 1 if finding.state == "old" else None]
-    run_given([replace(each, carried=finding) for each in finding_cases(finding, modes, own)], True, engine)
-    pinned = engine.plan.stock_release == engine.plan.baseline and not engine.plan.options.fix
-    if finding.state == "old" and pinned and not engine.journal.hit and engine.plan.stock_release in finding.control:
-        engine.journal.publish(finding)
+    cases = [replace(each, carried=finding) for each in finding_cases(finding, modes, own)]
+    run_given(cases, True, engine)
+    spared = finding.hit_rate < 1 or engine.plan.is_its_own_baseline
+    if finding.state == "old" and cases and spared and not engine.journal.hit:
+        engine.journal.publish(engine.triager.dossiers.unseen(finding, _subject(cases[0], engine), modes[0]))
 
 
 def check_stored(cases: Iterable[Given], world_size: int, families: Families) -> None:

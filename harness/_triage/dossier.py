@@ -60,12 +60,20 @@ class Dossiers:
         title = f"{lapse.op} {'hangs' if verdict == 'hang' else 'crashes'} now and then"
         message = f"{lapse.count} of {lapse.runs} runs ({rate:.1%}), and never on the retry: {lapse.judgement.message}"
         failure = Failure(lapse.subject, lapse.mode, replace(lapse.judgement, message=message))
-        finding = self._finding(name, "new", title, failure, {lapse.mode: failure.judgement}, rate)
+        state: State = "old" if self._plan.is_its_own_baseline else "new"
+        finding = self._finding(name, state, title, failure, {lapse.mode: failure.judgement}, rate)
         finding.op, finding.minimal = lapse.op, False
         if (family := self._families[lapse.subject.family]).searched:
             entry = identity.draft_entry(family, name, failure, [lapse.mode], self._plan)
             anywhere = {"title": title, "ops": [lapse.op], "traits": []}
             finding.entry = entry.model_copy(update=anywhere).to_toml()
+        return finding
+
+    def unseen(self, carried: Finding, subject: Subject, mode: str) -> Finding:
+        """An old fault that did not show tonight. Its repro is written anew, since the stored one is only data."""
+        failure = Failure(subject, mode, Judgement(carried.verdict, carried.message))
+        finding = self._finding(carried.id, "old", carried.title, failure, {}, carried.hit_rate)
+        finding.where, finding.minimal, finding.control = carried.where, carried.minimal, "It did not show in this run."
         return finding
 
     def known(self, entry: Entry, failure: Failure, state: State, control: str = "", hit_rate: float = 1) -> Finding:

@@ -74,7 +74,7 @@ def error_pattern(judgement: Judgement) -> str:
     """Words that may be Python's give way to the exception's type and function."""
     error = first_error(judgement.outcome) if judgement.verdict == "error" else None
     words = error["origin"] if error and error["worded_by"] else judgement.signature
-    return re.sub(r"([.^$*+?|])", r"\\\1", words) or ("." if error else "")
+    return re.sub(r"([.^$*+?|])", r"\\\1", words) or ("." if judgement.verdict in ("error", "unsupported") else "")
 
 
 def draft_entry(

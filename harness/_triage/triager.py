@@ -10,6 +10,7 @@ from harness._known.decision import Decider, Decision
 from harness._known.entries import Entry
 from harness._known.faults import KnownFaults
 from harness._modes import EAGER, uses_inductor
+from harness._run.environments import RELEASES
 from harness._settings import Plan
 from harness._store.records import Finding, State
 from harness._triage import identity, rules
@@ -76,14 +77,22 @@ class Triager:
                 return Attribution(None, unknown=decision.control)
             if entry := decision.entry:
                 state: State = "known" if self._known.stands(entry) else "fixed"
-                news = entry.id not in self._reported and self.dossiers.known(entry, decision.theirs, state)
+                shown = decision.theirs if decision.theirs.judgement.is_fault else refusal
+                news = entry.id not in self._reported and self.dossiers.known(entry, shown, state, decision.control)
                 self._reported[entry.id] = state
                 return Attribution(entry.id, news or None, masked=True)
             name, title = identity.of_refusal(refusal, decision.theirs.judgement)
             if not self._claim(name, decision.state):
                 return Attribution(name, masked=decision.masked)
             by_mode = {refusal.mode: refusal.judgement}
-            diagnosis = Diagnosis(name, decision.state, title, refusal, by_mode, control=decision.control)
+            draft = identity.draft_entry(
+                self._families[refusal.subject.family], name, refusal, [refusal.mode], self._plan
+            )
+            entry = draft.model_copy(update={"title": title, "traits": [], "seen_on": []})
+            offered = entry if decision.theirs.judgement.is_right else None
+            diagnosis = Diagnosis(
+                name, decision.state, title, refusal, by_mode, entry=offered, control=decision.control
+            )
             return Attribution(name, self.dossiers.new(diagnosis, blame=False, thorough=False), masked=decision.masked)
 
     def _credit(self, entry: Entry, decision: Decision, failure: Failure) -> Attribution:
@@ -129,9 +138,14 @@ class Triager:
         return attribution
 
     def _shrunk(self, seen: Failure, step: Step | None, decision: Decision) -> tuple[Minimized, Decision]:
-        """A new fault must not be lost by shrinking into an old one. But where the control stopped at a fault that this
-        build has lost, only a smaller case can show that it has ours too."""
-        uncovered, decisions = self._decider.uncovers(seen, decision), {(seen.subject.id, seen.mode): decision}
+        """A new fault must not be lost by shrinking into an old one. But where the control stops at a fault that this
+        build no longer has, only a smaller case can show that it has ours too."""
+        family, modes = self._families[seen.subject.family], () if step else self._cheap_modes
+
+        def shrunk_on(control: Executor, theirs: Failure) -> Failure:
+            return Minimizer(control, family, (), lambda _: False, self._clock).minimize(theirs).failure
+
+        uncovered, decisions = self._decider.uncovers(decision, shrunk_on), {(seen.subject.id, seen.mode): decision}
 
         def decided(failure: Failure) -> Decision:
             if (key := (failure.subject.id, failure.mode)) not in decisions:
@@ -143,7 +157,6 @@ class Triager:
                 return True
             return not uncovered and decided(failure).state != decision.state
 
-        family, modes = self._families[seen.subject.family], () if step else self._cheap_modes
         found = Minimizer(self._executor, family, modes, is_another, self._clock).minimize(seen)
         final = decided(found.failure)
         return found, decision if final.state == "unknown" else final
@@ -177,6 +190,9 @@ class Triager:
             self._known.drafts[state] += self._drafts(entry, found, culprits)
         if not self._claim(name, state):
             return Attribution(name, masked=decision.masked)
+        if decision.control:  # then it is the control that has the fault, or no release at all
+            release = [self._plan.baseline] if state == "old" and self._plan.baseline in RELEASES else []
+            entry = entry.model_copy(update={"seen_on": release})
         switches = [each.switch for each in culprits]
         diagnosis = Diagnosis(
             name,

@@ -39,11 +39,6 @@ class Case:
         calls = [{"op": c.op, "shape": list(c.shape), "options": dict(c.options)} for c in self.calls]
         return {**vars(self), "calls": calls, "options": dict(self.options)}
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Case:
-        calls = tuple(Call(c["op"], tuple(c["shape"]), c["options"]) for c in data["calls"])
-        return cls(calls, data["world_size"], data["dtype"], data["options"], data["seed"])
-
     @property
     def shapes(self) -> list[Shape]:
         return [call.shape for call in self.calls]
