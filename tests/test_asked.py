@@ -96,6 +96,14 @@ def test_what_counts_as_asked(options, names):
     assert [each.name for each in asked_of(plan, tasks)] == names
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("modes", "untested"), [([], []), (["--modes=eager,aot_eager"], ["the mode aot_eager"])])
+def test_a_short_budget_still_tries_each_default_mode(modes, untested, tmp_path):
+    flags = ["--families=dtensor", "--world-sizes=2", "-k", "dtensor.asinh", "--budget=0.001", "--seed=1", *modes]
+    done = conform("run", *flags, out=tmp_path / "run")
+    assert (done.code, done.run["untested"]) == (2 if untested else 0, untested), done.out + done.err
+
+
 def test_a_mode_that_is_added_to_stored_cases_is_not_tested(dtensors, tmp_path):
     source = stored_run(tmp_path / "cases", [(dtensors.subject(dtensor_case("x0.clone()", (2,), "S0")), "eager")])
     done = conform("run", "--cases-from", source, "--modes=eager,aot_eager", out=tmp_path / "run")

@@ -4,7 +4,7 @@ A compile goes to the candidate that adds most for its cost, once it has run in 
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,7 +22,7 @@ from harness._search.draws import MOST_BARREN_BATCHES, batch, space_on, stream
 from harness._search.foresight import Foresight
 from harness._search.placing import Novelty, PlacementSearch
 from harness._search.rewriting import RewriteSearch, Tally
-from harness._search.shares import Item, Shares, effort, kind
+from harness._search.shares import Item, Shares, effort, kind, modes_for
 from harness._search.turn import Turn
 from harness._settings import Plan
 from harness._triage.clock import Clock
@@ -70,6 +70,8 @@ class Scheduler:
         self._items = [item for item in items if foresight.can_reach(item.target)]
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
+        self._judged: set[str] = set()  # the modes in which a case has been right
+        self._owed: Counter[str] = Counter()
         self._tally: Tally | None = None
         self._novelty = Novelty(timed=True)
         self.coverage: dict[str, Coverage] = {}  # by operation
@@ -87,6 +89,11 @@ class Scheduler:
         # A budget may leave an item one case, and an empty or invalid one would pass whatever torch does.
         for _ in range(_MOST_OWED if plan.budget and size > 1 else 0):
             told = told or (yield from self._taken(item, search, plan.modes[:1]))
+        # Nor may a short budget leave out one of the profile's own modes, which would make the run exit 2.
+        for mode in modes_for(item, plan) if plan.budget and not plan.options.modes else ():
+            if mode not in self._judged and self._owed[mode] < _MOST_OWED:
+                self._owed[mode] += 1
+                yield from self._taken(item, search, [mode])
 
     def _taken(self, item: Item, search: "_AnySearch", modes: Iterable[str]) -> Generator[Turn, None, bool]:
         """Gives whether a case ran that could show a fault."""
@@ -96,6 +103,8 @@ class Scheduler:
             for turn in search.screen() if mode == EAGER else search.compile(mode, self._backend.reuses_graphs):
                 yield turn
                 self._shares.ran[item.world_size] += bool(turn.judgement and turn.judgement.tried)
+                if turn.judgement and turn.judgement.is_right:
+                    self._judged.add(turn.mode)
                 told |= bool(turn.judgement and turn.subject.telling)
                 if turn.after and self._clock.out_of_time():
                     break
