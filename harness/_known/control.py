@@ -57,6 +57,10 @@ class Control:
     def _plan(self) -> Plan:
         return control_plan(self._tested, self._build)
 
+    @property
+    def torch(self) -> str:
+        return str(self._plan.environment["torch"])
+
     @cached_property
     def executor(self) -> Executor:
         self._say(f"Starting {self.label}, to see whether it fails in the same way.")

@@ -29,6 +29,7 @@ class Decision:
     masked: bool = False  # it cannot be told from the older fault, so the case tested nothing
     control: str = ""  # what the control build said
     theirs: Failure | None = None  # the case there, if it fared otherwise
+    asked: Control | None = None
     beneath: Failure | None = None  # what is new, if that shows only once a known fault's fix is applied
 
 
@@ -61,7 +62,8 @@ class Decider:
             beneath = self._beneath(entry, control, failure) if entry and not control.is_under_test else None
             return beneath or Decision("known" if entry else "old", entry, answer.kind == "unsteady", answer.text)
         theirs = replace(failure, judgement=answer.judgement) if answer.judgement else None
-        return unchecked or Decision("unknown" if answer.kind == "unknown" else "new", None, False, answer.text, theirs)
+        state: Literal["unknown", "new"] = "unknown" if answer.kind == "unknown" else "new"
+        return unchecked or Decision(state, control=answer.text, theirs=theirs, asked=control)
 
     def decide_refusal(self, refusal: Failure) -> Decision | None:
         """None if the control refuses too, or is not asked. Those of one operation and reason are sampled."""
@@ -83,7 +85,7 @@ class Decider:
         if answer.judgement.is_right:
             entry = self.matcher.described(refusal, [each for each in self._known.in_force if not each.is_confirmed])
             return Decision("known" if entry else "new", entry, bool(entry), answer.text, theirs)
-        entry = Matcher(control.executor, self._families).name(theirs, self._known.on(build))
+        entry = self._named_on(control, theirs)
         return Decision("known" if entry else "old" if self._baseline else "new", entry, True, answer.text, theirs)
 
     def uncovers(self, decision: Decision, shrunk: Callable[[Executor, Failure], Failure]) -> bool:
@@ -91,14 +93,18 @@ class Decider:
 
         The fault's example tells, or else the control's failure once it is `shrunk` there.
         """
-        if not (decision.theirs and decision.theirs.judgement.is_fault):
+        control, theirs = decision.asked, decision.theirs
+        if not (control and theirs and theirs.judgement.is_fault):
             return False
-        if entries := self._known.resembling(decision.theirs):
-            return not all(map(self._known.stands, entries))
+        if entry := self._named_on(control, theirs):
+            return entry.is_expected_on(control.torch) and not self._known.stands(entry)
         if not self._baseline:
             return False
-        smallest = shrunk(self._control(self._baseline).executor, decision.theirs)
+        smallest = shrunk(control.executor, theirs)
         return self._run(smallest.subject, smallest.mode).is_right
+
+    def _named_on(self, control: Control, theirs: Failure) -> Entry | None:
+        return Matcher(control.executor, self._families).name(theirs, self._known.on(control.torch))
 
     def _named(self, failure: Failure) -> Entry | None:
         subject, judgement = failure.subject, failure.judgement

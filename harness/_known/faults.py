@@ -8,7 +8,7 @@ from functools import cached_property
 from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._known.entries import Entry
-from harness._known.matcher import looks_like, selects
+from harness._known.matcher import looks_like
 from harness._modes import EAGER, MODES, uses_inductor
 from harness._settings import Plan
 from harness._trials.executor import Executor
@@ -32,29 +32,13 @@ class KnownFaults:
         applied = self._executor.pool.applied_fixes()
         return [entry for entry in self.on(self._torch) if entry.fix not in applied]
 
-    def on(self, build: str) -> list[Entry]:
-        """Those that may apply to a version of torch. An interpreter's path counts as the version under test."""
-        torch = build if build[0].isdigit() else self._torch
+    def on(self, torch: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.covers_place(self._plan) and entry.applies_to(torch)]
 
     @cached_property
     def claimed(self) -> list[Entry]:
         fixes = self._executor.pool.applied_fixes()
         return [entry for entry in self.on(self._torch) if entry.fix in fixes and entry.is_expected_on(self._torch)]
-
-    def resembling(self, failure: Failure) -> list[Entry]:
-        """As far as can be told without a trial."""
-        subject, judgement = failure.subject, failure.judgement
-        ops = {op.rpartition(".")[0] for op in subject.covers}
-        return [
-            entry
-            for entry in self.entries
-            if entry.covers_place(self._plan)
-            and selects(entry, subject, failure.mode, partly_eager=judgement.partly_eager)
-            and looks_like(entry, judgement)
-            and not (entry.step and ops.isdisjoint(entry.where))
-            and entry.first_seen_before(self._torch)
-        ]
 
     def failed_op(self, finding: str, failure: Failure) -> str:
         """Of a program of several collectives, the call that is blamed: the one that the finding is about, or else

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness._families.dtensor.audit import Step
 from harness._families.registry import Families
@@ -159,7 +159,10 @@ class Triager:
 
         found = Minimizer(self._executor, family, modes, is_another, self._clock).minimize(seen)
         final = decided(found.failure)
-        return found, decision if final.state == "unknown" else final
+        if final.state == "unknown":
+            return found, decision
+        # The case as it was drawn has then been compared with nothing.
+        return found, final if final.state == decision.state else replace(final, masked=True)
 
     def _like(self, step: Step, failure: Failure) -> Step | None:
         """The step of this failure in which the same rule does the same harm."""
