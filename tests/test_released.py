@@ -140,3 +140,18 @@ def test_a_run_with_triggers_and_the_call_that_failed_opens_whole(tmp_path):
     assert conform("report", folder).code == 0
     assert "With the avg reduction." in (folder / "report.html").read_text()
     assert list(harness.load(folder)["failed_op"]) == ["dist.all_reduce", ""]
+
+
+def test_a_backlog_its_entry_and_a_row_with_a_baseline_open_whole(tmp_path):
+    folder = shutil.copytree(RELEASED / "baseline" / "run", tmp_path / "run")
+    stored = StoredRun.open(folder)
+    for name, records in (("results", stored.results()), ("findings", stored.findings())):
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
+        for line, record in zip(lines, records, strict=True):
+            assert json.loads(line).items() <= record.model_dump().items()
+    assert conform("report", folder).code == 0
+    (finding,) = json.loads((folder / "findings.json").read_text())
+    (entry,) = load_known(RELEASED / "baseline" / "known.toml")
+    assert (finding["state"], finding["id"], entry.releases) == ("old", entry.id, {"2.9.0": True})
+    (job,) = jobs(read_toml(RELEASED / "baseline" / "matrix.toml", Matrix))
+    assert (job.name, job.python, job.flags[-1]) == ("cpu-mine", "../pytorch/.venv/bin/python", "--baseline=2.16.0")
