@@ -194,7 +194,8 @@ def test_every_in_place_op_with_a_derived_rule_is_one_fault_with_one_fix(dtensor
     for name, flags in {"stock": [], "fixed": ["--fix"]}.items():
         (tmp_path / name).mkdir()
         done = rerun(tmp_path / name, dtensors, cases, "--python", sys.executable, *flags)
-        outcome = {each["case"]: each.get("finding") or each["verdict"] for each in done.results}
+        assert not done.new
+        outcome = {each["case"]: each["verdict" if flags else "finding"] for each in done.results}
         outcomes.append([outcome[dtensors.subject(each).id] for each in DERIVED_WRITES])
     assert outcomes == [["dtensor-derived-in-place"] * len(cases), [*DERIVED_WRITES.values()]]
 

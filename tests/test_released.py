@@ -47,6 +47,17 @@ def interface():
             yield f"{name} {place} {parameter.name}"
 
 
+def reported_whole(sample, tmp_path):
+    folder = shutil.copytree(sample, tmp_path / "run")
+    stored = StoredRun.open(folder)
+    for name, records in (("results", stored.results()), ("findings", stored.findings())):
+        lines = (folder / f"{name}.jsonl").read_text().splitlines()
+        for line, record in zip(lines, records, strict=True):
+            assert json.loads(line).items() <= record.model_dump().items()
+    assert conform("report", folder).code == 0
+    return folder
+
+
 def test_nothing_has_left_the_interface():
     released = {line for path in RELEASED.glob("interface*.txt") for line in path.read_text().splitlines()}
     assert released <= set(interface())
@@ -131,25 +142,13 @@ def test_a_training_file_its_run_and_an_entry_for_one_load(tmp_path):
 
 
 def test_a_run_with_triggers_and_the_call_that_failed_opens_whole(tmp_path):
-    folder = shutil.copytree(RELEASED / "passes" / "run", tmp_path / "run")
-    stored = StoredRun.open(folder)
-    for name, records in (("results", stored.results()), ("findings", stored.findings())):
-        lines = (folder / f"{name}.jsonl").read_text().splitlines()
-        for line, record in zip(lines, records, strict=True):
-            assert json.loads(line).items() <= record.model_dump().items()
-    assert conform("report", folder).code == 0
+    folder = reported_whole(RELEASED / "passes" / "run", tmp_path)
     assert "With the avg reduction." in (folder / "report.html").read_text()
     assert list(harness.load(folder)["failed_op"]) == ["dist.all_reduce", ""]
 
 
 def test_a_backlog_its_entry_and_a_row_with_a_baseline_open_whole(tmp_path):
-    folder = shutil.copytree(RELEASED / "baseline" / "run", tmp_path / "run")
-    stored = StoredRun.open(folder)
-    for name, records in (("results", stored.results()), ("findings", stored.findings())):
-        lines = (folder / f"{name}.jsonl").read_text().splitlines()
-        for line, record in zip(lines, records, strict=True):
-            assert json.loads(line).items() <= record.model_dump().items()
-    assert conform("report", folder).code == 0
+    folder = reported_whole(RELEASED / "baseline" / "run", tmp_path)
     (finding,) = json.loads((folder / "findings.json").read_text())
     (entry,) = load_known(RELEASED / "baseline" / "known.toml")
     assert (finding["state"], finding["id"], entry.releases) == ("old", entry.id, {"2.9.0": True})
