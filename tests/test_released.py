@@ -53,7 +53,7 @@ def reported_whole(sample, tmp_path):
     for name, records in (("results", stored.results()), ("findings", stored.findings())):
         lines = (folder / f"{name}.jsonl").read_text().splitlines()
         for line, record in zip(lines, records, strict=True):
-            assert json.loads(line).items() <= record.model_dump().items()
+            assert json.loads(line).items() <= record.model_dump(mode="json").items()
     assert conform("report", folder).code == 0
     return folder
 

@@ -54,6 +54,7 @@ def title(family: Family[Any], subject: Subject, mode: str, verdict: str, where:
         "hang": "hangs",
         "crash": "crashes",
         "graph-break": "breaks the graph",
+        "unsupported": "is refused",
     }[verdict]
     place = {EAGER: "in eager", "compiled": "when compiled"}.get(layer(mode), f"under {mode}")
     place += f" because of {where[0]}" if where else ""
