@@ -3,8 +3,11 @@ DEVICE ?= cpu
 PROFILE ?= quick
 MATRIX ?= nightly.toml
 BOOTSTRAP ?= python3
+WHEELS ?= wheels
 BIN := .venv/bin
 READY := .venv/ready
+TOOLS := .venv/tools
+SETUP := -m harness._run.bootstrap
 CONFORM := $(BIN)/conform
 # A test mostly waits for one process at a time, so two files share two cores well. A file's tests share its runs.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
@@ -16,28 +19,33 @@ active = for prefix in "$$VIRTUAL_ENV" "$$CONDA_PREFIX"; do \
 	"$$prefix/bin/python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))' 2>/dev/null && \
 	echo "$$prefix/bin/python" && break; done
 
-# Prints the interpreter under test. With nothing chosen, conform takes the active environment's.
+# Prints the user's own interpreter that has torch, as a GPU container's has, and fails if there is none.
+own = { $(call active,torch,.venv) || $(BOOTSTRAP) $(SETUP) python $(DEVICE) 2>/dev/null; }
+
+# Prints the interpreter under test. With nothing chosen, conform takes .venv's.
 ifneq ($(PYTHON),)
 UNDER_TEST = echo '$(PYTHON)'
 else ifneq ($(TORCH),)
 UNDER_TEST = $(CONFORM) env '$(TORCH)' --device $(DEVICE)
 else ifeq ($(DEVICE),cuda)
-# Activating .venv chooses no torch: set-up put the CPU build there.
-UNDER_TEST = $(call active,torch,.venv) || $(CONFORM) env --device cuda
+UNDER_TEST = $(own) || $(CONFORM) env --device cuda
 else ifneq ($(filter xla tpu,$(DEVICE)),)
 UNDER_TEST = $(call active,torch_xla) || $(CONFORM) env --device $(DEVICE)
 else
-UNDER_TEST = true
+UNDER_TEST = $(own) || true
 endif
 FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) \
 	$(if $(BASELINE),--baseline '$(BASELINE)') $(ARGS)
 
-.PHONY: conform setup test test-slow lint nightly upgrade report mutants bench first-find selected soak docs .gpu
+.PHONY: conform setup wheels test test-slow lint nightly upgrade report mutants bench first-find selected soak docs .gpu
 
 conform: $(READY)
 	@python=$$($(UNDER_TEST)) && $(CONFORM) run $${python:+--python "$$python"} $(FLAGS)
 
 setup: $(READY)
+
+wheels:
+	@$(BOOTSTRAP) $(SETUP) wheels '$(WHEELS)' $(ARGS)
 
 # A night that dies here must not leave an older one as the latest.
 $(READY): pyproject.toml
@@ -46,11 +54,11 @@ $(READY): pyproject.toml
 	echo "Set-up needs Python 3.10 to 3.14, and $(BOOTSTRAP) is $$($(BOOTSTRAP) -V 2>&1 | grep '^Python' || echo missing);" \
 	"name another, as in: make BOOTSTRAP=python3.12" >&2; exit 2; }
 	@echo "Setting up .venv"
-	@$(BOOTSTRAP) -m venv .venv || { \
-	echo "$(BOOTSTRAP) could not make .venv with pip in it; on Debian or Ubuntu, install python3-venv" >&2; exit 2; }
-	@$(BIN)/python -m harness._run.builds 2.13.0
-	@echo "Fetching conform's other dependencies and its tools (about 150 MB)"
-	@$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[dev]'
+	@$(BOOTSTRAP) $(SETUP) driver '$(WHEELS)'
+	@touch $@
+
+$(TOOLS): $(READY)
+	@$(BIN)/python $(SETUP) tools
 	@touch $@
 
 # Before anything is fetched. A torch of the user's own is left to say what it lacks: it may drive another maker's GPU.
@@ -58,18 +66,18 @@ ifeq ($(DEVICE),cuda)
 $(READY): | $(if $(or $(filter upgrade,$(GOALS)),$(if $(PYTHON),,$(filter conform test test-slow,$(GOALS)))),.gpu)
 endif
 .gpu:
-	@{ $(if $(TORCH)$(filter upgrade,$(GOALS)),false,$(call active,torch,.venv)) || nvidia-smi -L; } >/dev/null 2>&1 || { \
+	@{ $(if $(TORCH)$(filter upgrade,$(GOALS)),false,$(own)) || nvidia-smi -L; } >/dev/null 2>&1 || { \
 	echo "DEVICE=cuda needs an NVIDIA GPU, and nvidia-smi is missing or lists none; check the driver, or leave DEVICE out" >&2; \
 	exit 2; }
 
-test: $(READY)
+test: $(TOOLS)
 	python=$$($(UNDER_TEST)) && CONFORM_PYTHON=$$python $(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(READY)
+test-slow: $(TOOLS)
 	python=$$($(UNDER_TEST)) && xla=$$($(CONFORM) env --device xla) && \
 	CONFORM_PYTHON=$$python CONFORM_XLA_PYTHON=$$xla $(PYTEST) -m slow $(ARGS)
 
-lint: $(READY)
+lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -90,25 +98,25 @@ upgrade: $(READY)
 	{ $(CONFORM) run --python "$$new" --out $$out/new --cases-from $$out/old $(FLAGS) || test -f $$out/new/run.json; } && \
 	$(CONFORM) diff $$out/old $$out/new --out $$out
 
-mutants: $(READY)
+mutants: $(TOOLS)
 	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
 	$(BIN)/python benchmarks/beneath.py
 	$(BIN)/python benchmarks/training.py mistakes
 	$(BIN)/python benchmarks/training.py alarms
 
-bench: $(READY)
+bench: $(TOOLS)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/drawn.py
 	$(BIN)/python benchmarks/report_size.py
 	$(BIN)/python benchmarks/training.py speed
 
-first-find: $(READY)
+first-find: $(TOOLS)
 	$(BIN)/python benchmarks/first_find.py $(RUNS)
 
-selected: $(READY)
+selected: $(TOOLS)
 	$(BIN)/python benchmarks/selected.py $(or $(RUNS),reports/latest)
 
-soak: $(READY)
+soak: $(TOOLS)
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)

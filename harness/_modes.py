@@ -20,6 +20,7 @@ COMPILED: dict[str, dict[str, Any]] = {
     CUDA_GRAPHS: {"backend": "inductor", "mode": "reduce-overhead"},
 }
 MODES = (EAGER, *COMPILED)
+ON_CPU = {CUDA_GRAPHS: "inductor", "openxla": "aot_eager"}  # the nearest to a mode of another device
 # From this release the list of reordering passes is empty by default, and torch's config recommends these.
 _NO_DEFAULT_REORDERING = (2, 10)
 _REORDERING = [

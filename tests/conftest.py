@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,13 @@ from harness._families.collective.family import Collectives
 from harness._families.dataflow.family import Dataflow
 from harness._families.dtensor import case as dtensor
 from harness._families.dtensor.family import DTensors
+from harness._families.registry import FAMILIES
 from harness._families.subject import Subject, identify
-from harness._settings import shipped_cases
+from harness._known.entries import load_known
+from harness._session import lifecycle
+from harness._session.engine import Engine
+from harness._session.plan import make_plan
+from harness._settings import Options, shipped_cases
 from harness._store import writer
 from harness._store.records import Result, Run
 
@@ -69,6 +75,15 @@ def conform(*arguments, out=None, env=None, cwd=ROOT, unhurried=False):
     env = {**os.environ, **(env or {})}
     done = subprocess.run(full, capture_output=True, text=True, env=env, cwd=cwd, timeout=3000 if unhurried else 900)
     return Finished(done.returncode, done.stdout, done.stderr, out)
+
+
+@contextmanager
+def engine_for(folder, **options):
+    """For tests that share workers, and give them cases of their own."""
+    plan = lifecycle.begin(make_plan(Options(out=str(folder / "run"), world_sizes=[2], **options)))
+    families = {name: family(shipped_cases()) for name, family in FAMILIES.items()}
+    with closing(Engine(plan, families, load_known(Path(plan.known)), 0, print)) as engine:
+        yield engine
 
 
 def case_id(case):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from conftest import ROOT
+from harness._backends import make_backend
 from harness._errors import ConformError
 from harness._families.collective.case import Call, Case
 from harness._judge.same import same_way
@@ -17,6 +18,7 @@ from harness._known import control
 from harness._known.decision import Decider
 from harness._known.entries import load_known
 from harness._known.faults import KnownFaults
+from harness._known.naming import GlooOnCpu
 from harness._settings import Options, Plan
 from harness._trials.failure import Failure
 from harness._worker.outcome import Outcome
@@ -95,7 +97,8 @@ class Scripted:
     def __init__(self, behaviour, fixes=()):
         self.behaviour, self.trials = behaviour, 0
         self.pool = SimpleNamespace(applied_fixes=lambda: list(fixes), refresh=lambda: None)
-        self.options, self.backend = SimpleNamespace(existing=[]), SimpleNamespace(modes=["eager"])
+        self.options, self.backend = SimpleNamespace(existing=[]), make_backend("cpu", None)
+        self.backend.modes = ["eager"]
 
     def trial(self, subject, mode, rigour="sure"):
         self.trials += 1
@@ -120,7 +123,7 @@ def decide(family, tmp_path, monkeypatch):
         plan, tested, other = replace(plan, baseline=baseline), Scripted(ours, fixes), Scripted(theirs)
         monkeypatch.setattr(control.Control, "executor", other)
         known = KnownFaults(plan, tested, families, [entry])
-        decider = Decider(plan, tested, families, known, control.Controls(plan, families, 0, print).get)
+        decider = Decider(plan, tested, families, known, None, GlooOnCpu(plan, families, [entry], None))
         subject = family.subject(case)
         failure, smaller = Failure(subject, "eager", ours(subject)), family.subject(SMALLER)
         decision = (decider.decide if failure.judgement.is_fault else decider.decide_refusal)(failure)

@@ -1,14 +1,19 @@
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 
-from conftest import ROOT, UNDER_TEST, conform, torchrun
+from conftest import PLANTED, ROOT, UNDER_TEST, conform, engine_for, torchrun
 from harness import fixes
+from harness._families.subject import Patch
+from harness._known.control import run_on
 from harness._run.probe import probe
+from harness.fixes._dtensor_caches import forget_choices
 
 
 def state():
@@ -44,6 +49,49 @@ def test_unexpected_internals_are_refused_whole(monkeypatch):
     assert funcol.all_gather_tensor_inplace is before
     with pytest.raises(ValueError, match="stacked_gather"):
         fixes.apply("stacked")
+
+
+def test_other_threads_key_their_compile_caches_on_the_fixes():
+    with ThreadPoolExecutor(1) as thread:
+
+        def tag():
+            return thread.submit(lambda: torch.compiler.config.cache_key_tag).result()
+
+        before = tag()
+        with fixes.applied("stacked_gather"):
+            assert tag() == before + "+stacked_gather"
+        assert tag() == before
+
+
+def test_dtensors_handlers_can_still_be_replaced(monkeypatch):
+    from torch.distributed.tensor import DTensor
+
+    forget_choices()
+    monkeypatch.setattr(DTensor._op_dispatcher, "_custom_op_handlers", own := {})  # as context parallelism does
+    assert DTensor._op_dispatcher._custom_op_handlers is own
+
+
+@pytest.fixture(scope="module")
+def on_a_thread(tmp_path_factory):
+    with engine_for(tmp_path_factory.mktemp("thread"), preload=str(PLANTED / "program_thread.py")) as engine:
+        yield engine
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", fixes.available())
+def test_each_fix_applies_and_reverts_on_a_thread_that_has_used_dtensor(name, on_a_thread):
+    known, plan, trainings = on_a_thread.known, on_a_thread.plan, on_a_thread.families["training"]
+    entries = [e for e in known.in_force if e.fix == name and e.is_expected_on(plan.environment["torch"])]
+    if not (entry := min(entries, key=lambda entry: entry.verdicts[0] in ("hang", "crash"), default=None)):
+        pytest.skip("Gloo on this torch has no fault for it")
+    (case,) = [each for each in trainings.shipped(plan) if Path(each.file).stem == entry.ops[0]] or [entry.witness]
+    subject = on_a_thread.families[entry.family].subject(case)
+
+    def verdict(mode, *applied):
+        return run_on(on_a_thread.executor, on_a_thread.families, replace(subject, patch=Patch(applied)), mode, "once")
+
+    mode = next(mode for mode in filter(entry.covers_mode, plan.modes) if verdict(mode).is_fault)
+    assert [verdict(mode, name).is_fault, verdict(mode).is_fault] == [False, True]
 
 
 def test_gloos_fixes_leave_other_groups_their_own_methods():

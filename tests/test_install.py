@@ -4,12 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from conftest import ROOT, Finished
-from harness._run.builds import fetch_cpu_wheel
-from harness._run.environments import DEFAULT_RELEASE
+from harness._run.builds import DEFAULT_RELEASE, fetch_cpu_wheel
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +47,35 @@ def fresh(tmp_path):
     succeed(sys.executable, "-m", "venv", tmp_path / "env")
     yield tmp_path / "env"
     shutil.rmtree(tmp_path / "env")  # a gigabyte, which pytest would keep
+
+
+def test_make_needs_only_wheels_where_there_is_a_torch_and_no_network(cpu_torch, fresh, tmp_path):
+    if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make network namespaces")
+    inherited = ("PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX", "MAKE", "DEVICE", "ARGS", "TORCH")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(inherited)}
+    env |= {"PATH": f"{fresh / 'bin'}:{env['PATH']}", "CONFORM_CACHE": str(tmp_path / "cache")}
+    succeed(fresh / "bin/pip", "install", "--no-compile", cpu_torch, env=env)
+    packages = succeed(fresh / "bin/pip", "freeze", env=env)
+    succeed("git", "clone", git_url(tmp_path).removeprefix("git+"), clone := tmp_path / "clone")
+    succeed("make", "wheels", cwd=clone, env=env)
+
+    def make(name, *variables):
+        flags = f"ARGS=-k dist.all_gather_into_tensor --modes eager --world-sizes 2 --out {name}"
+        cut_off = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        done = subprocess.run(
+            [*cut_off, "make", "conform", flags, *variables], cwd=clone, env=env, capture_output=True, text=True
+        )
+        return Finished(done.returncode, done.stdout, done.stderr, clone / name)
+
+    alone = make("alone", "BASELINE=none")
+    assert alone.code == 0, alone.out + alone.err
+    assert Path(alone.run["environment"]["python"]).parent == fresh / "bin"
+    assert not list(clone.glob(".venv/lib/*/site-packages/torch"))
+    assert succeed(fresh / "bin/pip", "freeze", env=env) == packages
+    uncontrolled = make("uncontrolled")
+    assert uncontrolled.out.splitlines()[2].startswith("No control build can be fetched")
+    assert uncontrolled.run["exit_code"] == 2
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

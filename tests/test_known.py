@@ -11,6 +11,7 @@ from harness._judge.verdict import Judgement
 from harness._known.entries import load_known
 from harness._known.findings_doc import findings_doc
 from harness._known.matcher import Matcher, describes
+from harness._passes import load_passes
 from harness._trials.failure import Failure
 
 KNOWN = ROOT / "cases" / "known.toml"
@@ -28,7 +29,14 @@ def test_each_entry_has_a_witness_and_a_remedy(entry, family, dataflow, dtensors
         assert entry.covers_calls(subject.traits)
     assert entry.fix in fixes.available() or entry.workaround
     assert entry.basis
-    assert entry.is_confirmed or entry.backends == ["nccl"]
+    assert entry.is_confirmed or entry.backends in (["nccl"], ["* on cuda"])
+
+
+@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.family == "dataflow"], ids=lambda entry: entry.id)
+def test_only_a_release_on_which_the_example_can_run_is_cleared(entry):
+    passes = [load_passes(ROOT / "cases").passes[name] for name in entry.witness.passes]
+    cleared = [release for release, has_it in entry.releases.items() if not has_it]
+    assert all(each.exists_on(release, "cpu") for each in passes for release in cleared)
 
 
 NOT_TORCHS_WORDS = [  # of CPython 3.10 to 3.14, and of the maths libraries

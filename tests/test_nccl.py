@@ -10,6 +10,22 @@ from harness._families.collective.case import Call, Case
 
 STANDIN = ["--device=cuda", *(f"--{flag}={PLANTED / 'cuda_standin.py'}" for flag in ("preload", "baseline-preload"))]
 NEWER_WORDING = "Unsupported tensor data type for NCCL: "
+FORGETS_TO_REDUCE = """import torch
+def inputs(rank, world_size, device): return torch.ones(2, device=device)
+def program(x): return x
+def expected(rank, world_size): return torch.ones(2) * world_size
+"""
+NEEDS_TWO_RANKS = """format = 2
+[[fault]]
+id = "two-ranks"
+title = "It needs two ranks"
+cause = "None."
+ops = ["dist.all_gather_into_tensor", "dist.send"]
+backends = ["nccl"]
+modes = ["eager"]
+verdicts = ["wrong"]
+witness = { calls = [{ op = "dist.send" }] }
+"""
 
 
 def on_standin(tmp_path, *arguments, gpus=2, **variables):
@@ -63,11 +79,44 @@ def test_what_an_unconfirmed_entry_matches_is_not_tested(tmp_path):
 def test_the_doctor_says_what_the_standin_lacks(tmp_path):
     done, _ = on_standin(tmp_path, "doctor", "--deep")
     differences = [line for line in done.out.splitlines() if line.startswith("differs")]
-    assert (done.code, len(differences)) == (2, 2), done.out + done.err
-    assert "flight recorder" in differences[0]
-    assert "without a CUDA graph" in differences[1]
+    assert (done.code, len(differences)) == (2, 1), done.out + done.err
+    assert "without a CUDA graph" in differences[0]
     assert "NCCL's all-to-alls ignore the strides of channels_last tensors: seen" in done.out
     assert "pass" not in {r["verdict"] for r in done.results if r["mode"] == "inductor_cudagraphs"}
+
+
+@pytest.mark.slow
+def test_one_gpu_also_runs_two_ranks_and_the_headline_says_what_nccl_had(tmp_path):
+    flags = ["-k", "dist.all_gather_into_tensor or dtensor.mean", "--modes", "eager"]
+    done, log = on_standin(tmp_path, "run", *flags, gpus=1)
+    assert (done.code, done.new) == (0, {}), done.out + done.err
+    assert "nccl on cuda with one rank and gloo on cuda" in done.out.splitlines()[-3]
+    passed = {(r["family"], r["world_size"]) for r in done.results if r["verdict"] == "pass"}
+    assert passed == {("collective", 1), ("collective", 2), ("dtensor", 2)}
+    assert {line for line in log if line.startswith("set_device")} == {"set_device 0"}
+    gloos = "dist.all_gather_into_tensor-eager-error-form_stack"
+    assert {r["world_size"] for r in done.results if r["finding"] == gloos} == {2}
+    assert 'init_process_group("gloo"' in (done.folder / done.findings[gloos]["repro"]).read_text()
+    (again := tmp_path / "again").mkdir()
+    assert on_standin(again, "replay", done.folder, gloos, gpus=1)[0].findings[gloos]["state"] == "known"
+
+
+@pytest.mark.slow
+def test_an_unconfirmed_entry_whose_example_cannot_run_excuses_nothing(tmp_path):
+    (known := tmp_path / "known.toml").write_text(NEEDS_TWO_RANKS)
+    case = Case((Call("dist.all_gather_into_tensor", (2, 2, 2, 2), {"layout": "channels_last"}),), 1)
+    stored = stored_run(tmp_path / "cases", [(case, "eager")], "cuda")
+    done, _ = on_standin(tmp_path, "run", "--cases-from", stored, "--modes=eager", "--known", known, gpus=1)
+    assert (done.code, [finding["verdict"] for finding in done.new.values()]) == (1, ["wrong"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (8, "nccl")])
+def test_a_check_has_two_ranks_however_many_gpus_there_are(gpus, backend, tmp_path):
+    (file := tmp_path / "forgetful.py").write_text(FORGETS_TO_REDUCE)
+    done, _ = on_standin(tmp_path, "check", file, "--modes=eager", gpus=gpus)
+    assert (done.code, done.run["settings"]["world_sizes"]) == (1, [2]), done.out + done.err
+    assert done.run["environment"]["label"] == f"{backend} on cuda"
 
 
 @pytest.mark.parametrize("backend", ["nccl", "vendor"])

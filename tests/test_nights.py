@@ -66,6 +66,13 @@ def test_latest_is_the_killed_night_and_the_trend_leaves_it_out(night):
     assert (good.folder.name in page, killed.folder.name in page) == (True, False)
 
 
+def test_a_night_says_for_which_rows_it_has_no_history(night):
+    first, second, third = night("--only", "*2.9.0"), night(), night()
+    assert "History is missing for cpu-2.9.0:" in summary(first.folder)
+    assert "History is missing for cpu-2.8.0:" in summary(second.folder)
+    assert "History" not in summary(third.folder)
+
+
 def test_a_killed_run_is_broken_and_has_a_report(night):
     done = night(old="run killed")
     assert (done.code, summary(done.folder).count("Broken:")) == (2, 1)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -12,8 +13,11 @@ import pytest
 
 from conftest import ROOT
 from harness._errors import ConformError
+from harness._known.control import control_notices
+from harness._known.entries import load_known
 from harness._run import environments
 from harness._run.environments import Unavailable, interpreter_for
+from harness._settings import Options, Plan
 
 OTHER = "2.12.1"
 
@@ -117,7 +121,8 @@ def test_the_makefiles_installer_needs_only_pip(index, build, usual, tmp_path):
     python = tmp_path / "env/bin/python"
     subprocess.run([sys.executable, "-m", "uv", "-q", "venv", "--python", sys.executable, tmp_path / "env"], check=True)
     subprocess.run([sys.executable, "-m", "uv", "-q", "pip", "install", "--python", python, "pip"], check=True)
-    done = subprocess.run([python, "-m", "harness._run.builds", OTHER], cwd=ROOT, capture_output=True, text=True)
+    install = f"from harness._run.bootstrap import *; install_torch(Path(sys.prefix), {OTHER!r})"
+    done = subprocess.run([python, "-c", install], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, torch_in(python), "3 GB" in done.stderr) == (0, build, build == OTHER)
 
 
@@ -157,7 +162,7 @@ def test_an_environment_of_an_earlier_conform_is_kept(name, stamp, device, isola
 
 @pytest.mark.parametrize("cuda", [None, "13.0"])
 def test_our_own_torch_serves_cuda_only_if_it_is_built_for_it(cuda, usual, tmp_path, monkeypatch):
-    publish(tmp_path / "own", "torch", OTHER, {"torch/version.py": f"cuda = {cuda!r}"})
+    publish(tmp_path / "own", "torch", OTHER, {"torch/version.py": f"__version__, cuda = {OTHER!r}, {cuda!r}"})
     shutil.unpack_archive(next(tmp_path.glob("own/torch/*.whl")), tmp_path / "site", "zip")
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert interpreter_for(OTHER, "cpu") == sys.executable
@@ -222,6 +227,34 @@ def test_an_active_environment_needs_no_pip_to_be_chosen(device, module, variabl
     assert "--python built-by-env" in make(f"DEVICE={device}", GPU="1", **{variable: str(prefix)}).stdout
     (prefix / f"{module}.py").touch()
     assert f"--python {python} " in make(f"DEVICE={device}", **{variable: str(prefix)}).stdout
+
+
+@pytest.mark.parametrize(
+    ("build", "chosen"),
+    [("'2.11.0', '13.0'", [True, True]), ("'2.11.0', None", [True, False]), ("'2.7.1', '12.6'", [False, False])],
+)
+def test_make_tests_the_torch_that_the_machines_python_has(build, chosen, make, tmp_path):
+    (torch := tmp_path / "site/torch").mkdir(parents=True)
+    (torch / "__init__.py").touch()
+    (torch / "version.py").write_text(f"__version__, cuda = {build}")
+    script(tmp_path / "bin/python3", f'PYTHONPATH="{torch.parent}:{ROOT}" exec "{sys.executable}" -S "$@"')
+    runs = [make(f"DEVICE={device}", GPU="1").stdout for device in ("cpu", "cuda")]
+    assert [f"--python {sys.executable} " in each for each in runs] == chosen
+
+
+@pytest.mark.parametrize(
+    ("cached", "answers", "told"), [(False, False, True), (True, False, False), (False, True, False)]
+)
+def test_a_control_that_cannot_be_fetched_is_noticed_at_once(cached, answers, told, isolated, tmp_path):
+    if answers:
+        publish(tmp_path / "usual", "setuptools", OTHER)
+    if cached:
+        script(tmp_path / f"cache/envs/torch-{OTHER}-cpu/stock", "")
+    facts = {"torch": f"{OTHER}+cu130", "stock": False}
+    plan = Plan(Options(), "", "cpu", "gloo", [2], [], 0, 1, None, None, 1, 1, "", None, None, facts, [], 0)
+    entries = [entry for entry in load_known(ROOT / "cases/known.toml") if OTHER in entry.seen_on]
+    assert any("No control build can be fetched" in each for each in control_notices(plan, entries)) == told
+    assert not control_notices(replace(plan, baseline="none"), entries)
 
 
 def test_make_gates_a_build_with_one_command(make):

@@ -1,4 +1,5 @@
-"""Plays the workflows' own steps on this machine. Folder copies stand in for the cache and the artifacts."""
+"""Plays the workflows' own steps on this machine. Folder copies stand in for the cache and the artifacts, and a
+server on loopback for GitHub's API."""
 
 import json
 import os
@@ -6,9 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import psutil
 import pytest
@@ -35,6 +40,12 @@ torch = "{OWN}"
 device = "cuda"
 torch = "{OWN}"
 """
+FAILS_WITH_TWO_RANKS = """import os
+if "RANK" in os.environ:
+    import torch.distributed as dist
+    barrier = dist.barrier
+    dist.barrier = lambda *a, **k: 1 / 0 if dist.get_world_size() == 2 else barrier(*a, **k)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +70,59 @@ def expand(values, context):
     return {key: re.sub(r"\$\{\{(.+?)\}\}", text, str(value)) for key, value in values.items()}
 
 
+@contextmanager
+def api(root, failing):
+    """Lists the artifacts of the runs in `root`, with those of a fork, of a branch and that have expired."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, _, query = self.path.partition("?")
+            signed = self.headers["Authorization"] == "Bearer token"
+            if failing or signed == path.startswith("/storage/"):  # which must not get the token
+                return self.send_error(500)
+            if path.startswith("/zip/"):
+                self.send_response(302)
+                self.send_header("Location", path.replace("/zip/", "/storage/", 1))
+                return self.end_headers()
+            if path.startswith("/storage/"):
+                body = Path(
+                    shutil.make_archive(root / "download", "zip", root / path.removeprefix("/storage/"))
+                ).read_bytes()
+            else:
+                assert path == "/repos/owner/name/actions/artifacts"
+                body = json.dumps({"artifacts": list(listed(parse_qs(query)["name"][0]))}).encode()
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body)
+
+    def listed(name):
+        for folder in root.glob(f"run-*/artifacts/{name}"):
+            run = {"repository_id": 1, "head_repository_id": 1, "head_branch": "main"}
+            own = {"created_at": folder.parts[-3], "expired": False, "workflow_run": run}
+            yield own | {"archive_download_url": f"{address}/zip/{folder.relative_to(root)}"}
+            decoy = own | {"created_at": "run-9", "archive_download_url": f"{address}/never"}
+            yield decoy | {"expired": True}
+            yield from (
+                decoy | {"workflow_run": run | each} for each in ({"head_repository_id": 2}, {"head_branch": "x"})
+            )
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield address
+        finally:
+            server.shutdown()
+
+
 class Night:
     """One run of a workflow. Each job has a fresh checkout, as on a hosted runner."""
 
-    def __init__(self, workflows, root, number, cuda=""):
+    def __init__(self, workflows, root, number, cuda="", matrix=MATRIX):
+        self.root, self.matrix = root, matrix
         self.workflows, self.folder, self.caches = workflows, root / f"run-{number}", root / "caches"
         self.artifacts = self.folder / "artifacts"
-        self.context = {"always()": True, "github.run_id": number, "github.run_attempt": 1}
+        self.context = {"always()": True, "github.run_id": number, "github.run_attempt": 1, "github.token": "token"}
         self.context |= {"vars.CONFORM_CUDA": cuda, "vars.CONFORM_TPU": ""}
 
     def rows(self, row, death=""):
@@ -86,7 +143,9 @@ class Night:
             healthy = all(outcomes) and not (death == "cancelled" and len(outcomes) >= 3)
             if runs := evaluate(step["if"], context) if "if" in step else healthy:
                 if "run" in step:
-                    outcomes.append(self.shell(step["run"], expand(step.get("env", {}), context), work, death))
+                    with api(self.root, failing=death == "api") as address:
+                        variables = expand(step.get("env", {}), context) | {"GITHUB_API_URL": address}
+                        outcomes.append(self.shell(step["run"], variables, work, death) or "continue-on-error" in step)
                 else:
                     self.action(step["uses"].partition("@")[0], expand(step.get("with", {}), context), work, death)
                     outcomes.append(True)
@@ -96,6 +155,8 @@ class Night:
     def shell(self, text, variables, work, death):
         env = {k: v for k, v in os.environ.items() if not k.startswith("MAKE") and k not in ("MATRIX", "DEVICE")}
         env |= {"GITHUB_STEP_SUMMARY": str(work / "summary"), "CONFORM_TORCH_INDEX": "", "BOOTSTRAP": "false"}
+        env |= {"GITHUB_REPOSITORY": "owner/name", "GITHUB_REF_NAME": "main", "RUNNER_TEMP": str(work / "temporary")}
+        env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "no_proxy": "127.0.0.1"}
         process = psutil.Popen(["bash", "-e", "-c", text], cwd=work, env=env | variables)
         earlier = set(work.glob("reports/nightly/2*/*/run.json"))
         while death == "killed" and process.poll() is None:
@@ -110,7 +171,8 @@ class Night:
         if name == "actions/checkout":
             for file in ("Makefile", "pyproject.toml"):
                 shutil.copy(ROOT / file, work)
-            (work / "nightly.toml").write_text(MATRIX)
+            shutil.copytree(ROOT / ".github", work / ".github")
+            (work / "nightly.toml").write_text(self.matrix)
         elif name == "actions/setup-python":
             if death != "set-up":  # with no .venv, make sets one up, and BOOTSTRAP fails it
                 (work / ".venv/bin").mkdir(parents=True)
@@ -127,7 +189,10 @@ class Night:
                 shutil.copytree(path, self.caches / given["key"], symlinks=True)
         else:
             assert name == "actions/upload-artifact"
-            if path.exists():
+            if path.is_file():
+                (self.artifacts / given["name"]).mkdir(parents=True)
+                shutil.copy(path, self.artifacts / given["name"])
+            elif path.exists():
                 shutil.copytree(path, self.artifacts / given["name"])
 
 
@@ -173,13 +238,46 @@ def test_a_job_killed_in_a_row_fails_an_otherwise_good_night(tonight):
     assert len(list(tonight.caches.glob(f"nights-{FRAIL}-2-1/2*/{FRAIL}/run.json"))) == 2
 
 
-@pytest.mark.parametrize("death", ["cancelled", "set-up"])
+@pytest.mark.parametrize("death", ["cancelled", "set-up", "api"])
 def test_a_job_that_dies_early_does_not_publish_yesterday(death, tonight):
     passed, summary = tonight.rows(FRAIL, death)
     assert (passed, summary.split(":")[0]) == (False, "## Broken")
     assert not tonight.artifacts.exists()
     passed, summary = tonight.index()  # the other jobs lost their runners, and ran no step at all
     assert (passed, outcomes(summary)) == (False, dict.fromkeys([STEADY, FRAIL, "cpu-nightly"], "Broken"))
+
+
+def test_a_lost_cache_loses_neither_a_finding_nor_the_trend(workflows, tmp_path):
+    """The build fails only with two ranks, which only the first night searches."""
+    (tmp_path / "sitecustomize.py").write_text(FAILS_WITH_TWO_RANKS)
+    (build := tmp_path / "python").write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys.executable} "$@"\n')
+    build.chmod(0o755)
+
+    def play(number, ranks):
+        row = f'[[row]]\npython = "{build}"\nselect = "dist.barrier"\nworld_sizes = [{ranks}]\n'
+        night = Night(workflows, tmp_path, number, matrix=f'profile = "quick"\nbudget = "20s"\n{row}')
+        shutil.rmtree(night.caches, ignore_errors=True)
+        passed, (index_passed, summary) = night.rows("cpu-own")[0], night.index()
+        points = (night.artifacts / "nightly/index/index.html").read_text().count(" new</title>")
+        return passed, index_passed, "History is missing for cpu-own" in summary, points
+
+    assert play(1, ranks=2) == (False, False, True, 0)
+    assert play(2, ranks=3) == (False, False, False, 2)
+    for folder in tmp_path.glob("run-*/artifacts/rows-*"):
+        shutil.rmtree(folder)
+    assert play(3, ranks=3) == (True, True, True, 3)
+
+
+def test_every_action_is_pinned_to_a_commit(workflows):
+    used = [
+        step["uses"]
+        for jobs in workflows.values()
+        for job in jobs.values()
+        for step in job.get("steps", ())
+        if "uses" in step
+    ]
+    assert used
+    assert all(re.fullmatch(r"actions/[\w/-]+@[0-9a-f]{40}", each) for each in used)
 
 
 def test_the_cuda_rows_are_due_once_they_are_switched_on(workflows, tmp_path):

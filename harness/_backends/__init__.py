@@ -2,7 +2,7 @@
 torch only inside the methods that run in the interpreter under test."""
 
 from harness._backends.base import Backend
-from harness._backends.cuda import Cuda
+from harness._backends.cuda import Cuda, OneGpu
 from harness._backends.gloo import Cpu
 from harness._backends.xla import Tpu, XlaOnCpu
 
@@ -12,4 +12,4 @@ _KINDS: dict[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda, "xla": XlaOnCpu, "
 
 def make_backend(device: str, name: str | None) -> Backend:
     """`xla` means XLA on CPU here: the probe turns it into `tpu` where there is one."""
-    return _KINDS[device](name)
+    return OneGpu() if (device, name) == (OneGpu.device, OneGpu.default_name) else _KINDS[device](name)

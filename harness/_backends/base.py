@@ -75,16 +75,26 @@ class Backend:
     slowness = 1.0  # scales deadlines
     pace = 1.0  # scales the number of cases in a run without a budget
     can_regroup = True
+    whole_world = False  # a group needs every device, and no other process may then use one
     costly_groups = False  # then a group is kept after an error if it still works, and refusals are drawn seldom
     has_flight_recorder = False  # that says how far each collective got
     warm_up_error = ""  # why Inductor cannot compile in this process
     reuses_graphs = True  # other data and sizes through a compiled graph are cheap
+    preamble = ""  # code that workers and repros run before any of the user's, which may so undo it
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
     def __init__(self, name: str | None) -> None:
         self.name = name or self.default_name
 
+    def at(self, world_size: int) -> "Backend":
+        """The one that runs a case of so many ranks."""
+        return self
+
     # In the driver.
+
+    def by_default(self, devices: int) -> "Backend":
+        """What runs in its place, if the user has chosen nothing."""
+        return self
 
     @property
     def label(self) -> str:
@@ -107,6 +117,10 @@ class Backend:
 
     def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
         return sorted(set(asked or profile))
+
+    def world_size_for_files(self, devices: int) -> int:
+        """The fewest ranks that can show a mistake in a user's file."""
+        return 2
 
     def parallel_runs(self, world_size: int, devices: int) -> int | None:
         """How many pools fit side by side; None if only cores and memory limit them."""
@@ -177,6 +191,9 @@ class Backend:
 
     def materialize(self) -> None:
         """Compute a program's arguments, where they would else become part of its graph."""
+
+    def poison_free_memory(self, device: Any, byte: int) -> None:
+        """Fill the blocks that the device's allocator will hand out next."""
 
     def synchronize(self) -> None:
         pass

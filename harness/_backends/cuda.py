@@ -1,8 +1,9 @@
-"""CUDA tensors: NCCL with one rank for each GPU, or another backend with ranks sharing GPUs."""
+"""CUDA tensors: NCCL with one rank for each GPU, another backend with ranks sharing GPUs, or both on a lone GPU."""
 
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from harness._backends.base import C10D, COMMON_DTYPES, Backend, Capability, Unusable, warm_compiler
@@ -10,6 +11,11 @@ from harness._backends.gloo import GLOO, VENDOR
 from harness._backends.nccl import NCCL
 from harness._modes import EAGER, uses_inductor
 
+_GLOO = C10D + "ProcessGroupGloo.cpp"
+_CPU_ONLY, _NOT_COALESCED = (
+    "Gloo coalesces all-reduces only on the CPU",
+    r"allreduce_coalesced: unsupported device type",
+)
 GLOO_ON_CUDA = (
     *GLOO,
     Capability(
@@ -18,8 +24,22 @@ GLOO_ON_CUDA = (
         None,
         "https://docs.pytorch.org/docs/stable/distributed.html#backends",
     ),
-    Capability((), "Gloo lacks this on CUDA", r"unsupported device type|No backend type associated", C10D),
+    Capability(
+        ("op=dist.all_gather_coalesced",),
+        "Gloo's coalesced gather reads CUDA tensors as host memory",
+        None,
+        "https://github.com/pytorch/pytorch/issues/152645",
+    ),
+    Capability(("op=*.all_reduce_coalesced",), _CPU_ONLY, _NOT_COALESCED, _GLOO, always=True),
+    Capability((), f"{_CPU_ONLY}, also for a coalescing manager or a pass", _NOT_COALESCED, _GLOO),
+    Capability(
+        ("op=nn.gather", "grad=inputs"),
+        "Gloo cannot copy an expanded gradient to the host",
+        r"more than one element of the written-to tensor",
+        _GLOO,
+    ),
 )
+_SPARE_BLOCKS = (1 << 20, 32 << 20)  # bytes, so that the allocator's small and large pools both have a block to fill
 
 
 class Cuda(Backend):
@@ -28,6 +48,12 @@ class Cuda(Backend):
     nightly_modes: tuple[str, ...] = ("inductor_reorder", "inductor_cudagraphs")
     slowness = 4.0  # a group's first call sets up its communicator
     costly_groups = True  # a communicator takes seconds, and so does a new worker's start on its GPU
+    # Allowances are measured in the dtype's own precision. By default cuDNN and cuBLAS compute in less.
+    preamble = (
+        "import torch; torch.backends.cudnn.allow_tf32 = "
+        "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = "
+        "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"
+    )
 
     def __init__(self, name: str | None) -> None:
         super().__init__(name)
@@ -37,6 +63,11 @@ class Cuda(Backend):
             self.dtypes = (*COMMON_DTYPES, "int16", "float8_e4m3fn", "float8_e5m2")
         else:
             self.nightly_modes = ("inductor_reorder",)  # only NCCL can be captured in a CUDA graph
+        if self.name == "gloo":
+            self.preamble += "\n" + Path(__file__).with_name("gloo_gathers.py").read_text()
+
+    def by_default(self, devices: int) -> Backend:
+        return OneGpu() if devices == 1 else self
 
     def capabilities(self) -> Sequence[Capability]:
         return {"nccl": NCCL, "gloo": GLOO_ON_CUDA}.get(self.name, VENDOR)
@@ -63,7 +94,9 @@ class Cuda(Backend):
         return variables
 
     def notices(self, devices: int) -> list[str]:
-        if devices > 1 or not self._exclusive:
+        if not self._exclusive:
+            return ["Gloo's coalesced gather crashes on CUDA tensors, so conform sends those through its plain gather."]
+        if devices > 1:
             return []
         return [
             "One GPU means one rank, so no data crosses between ranks: faults of order, shape and timing "
@@ -78,7 +111,7 @@ class Cuda(Backend):
             raise Unusable(f"torch {torch.__version__} is a CPU build; choose a CUDA build with PYTHON or TORCH")
         self._try_gpus()
         facts = {"devices": torch.cuda.device_count(), "gpu": torch.cuda.get_device_name(0), "cuda": torch.version.cuda}
-        if self.name == "nccl":
+        if self.at(1).name == "nccl":
             if not dist.is_nccl_available():
                 raise Unusable("this torch was built without NCCL; use another build, or --backend gloo")
             facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
@@ -130,7 +163,48 @@ class Cuda(Backend):
         elif list(modes) != [EAGER]:
             warm_compiler("aot_eager", device)
 
+    def poison_free_memory(self, device: Any, byte: int) -> None:
+        """The caching allocator hands back old blocks as they are. A CUDA graph's pool is left alone: blocks that
+        look free there may be in use."""
+        import torch
+
+        if torch.cuda.get_allocator_backend() != "native":  # the others cannot list their blocks
+            return
+        for size in _SPARE_BLOCKS:
+            torch.empty(size, dtype=torch.uint8, device=device)
+        self.synchronize()
+        for segment in torch.cuda.memory_snapshot():
+            ours = segment["device"] == device.index and not any(segment["segment_pool_id"])
+            for block in (block for block in segment["blocks"] if ours and block["state"] == "inactive"):
+                view = torch.empty(0, dtype=torch.uint8, device=device)
+                view.set_(torch._C._construct_storage_from_data_pointer(block["address"], view.device, block["size"]))
+                view.fill_(byte)
+        self.synchronize()
+
     def synchronize(self) -> None:
         import torch
 
         torch.cuda.synchronize()
+
+
+class OneGpu(Cuda):
+    """NCCL takes one rank for each GPU, and one rank exchanges nothing. So cases of more ranks run on Gloo."""
+
+    default_name = "nccl+gloo"
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._alone, self._shared = Cuda("nccl"), Cuda("gloo")
+
+    def at(self, world_size: int) -> Backend:
+        return self._alone if world_size == 1 else self._shared
+
+    def world_sizes(self, profile: Sequence[int], asked: Sequence[int] | None, devices: int) -> list[int]:
+        return sorted(set(asked or (1, 2)))
+
+    def parallel_runs(self, world_size: int, devices: int) -> int:
+        return 1
+
+    def notices(self, devices: int) -> list[str]:
+        shared = "One GPU gives NCCL only one rank, so cases of several ranks run on Gloo, with CUDA tensors."
+        return [shared, *self._shared.notices(devices)]

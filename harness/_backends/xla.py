@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata, util
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 _XLA = "https://github.com/pytorch/xla/blob/master/torch_xla/"
 _GROUP = _XLA + "distributed/xla_backend.py"
 _KERNELS = _XLA + "csrc/cross_replica_reduces.cpp"
+_MESH = "https://github.com/pytorch/pytorch/blob/main/torch/distributed/device_mesh.py"
 _X64_REPORT = "https://github.com/pytorch/xla/issues/1952"
 _NOT_REWRITTEN = r"rewriting computation to not contain X(64|128) element types"
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
@@ -30,13 +32,20 @@ XLA = (
     Capability(
         ("reduce=avg|reduce=bxor",), "XLA has no AVG or BXOR", r"reduce op|AllReduce ?[Tt]ype: (avg|bxor)", _GROUP
     ),
-    Capability(("splits=uneven|sizes=uneven",), "XLA has no uneven collectives", None, _GROUP),
+    Capability(("splits=uneven|sizes=uneven|op=funcol.permute_tensor",), "XLA has no uneven collectives", None, _GROUP),
+    Capability(("group_as=mesh*",), "a DeviceMesh makes no process groups on XLA", None, _MESH),
     Capability(
         ("splits=even",), "XLA's eager all-to-all takes no split sizes", r"non-empty output_split_sizes", _GROUP
     ),
     Capability((), "XLA does not implement this", r"NotImplementedError|No backend type associated", _GROUP),
 )
 TPU = (
+    Capability(
+        ("result=odd_unused|op=dist.batch_isend_irecv",),
+        "XLA hangs unless every replica launches the same collectives",
+        None,
+        _XLA + "core/xla_model.py",
+    ),
     Capability(("dtype=int64",), "a TPU emulates int64, and not in every collective", _NOT_REWRITTEN, _X64_REPORT),
     Capability(
         ("kind=complex",),
@@ -50,9 +59,9 @@ THREADS = tuple(
     Capability((pattern,), _ONE_GRAPH, None, _XLA + "csrc/runtime/pjrt_computation_client.cpp")
     for pattern in (
         "ranks_differ|source=odd_*|result=odd_unused|odd_eager=yes|late=yes|before_graph=yes",
-        "breaks_graph|*=graph_break|*=custom_op|read=tolist|read=numpy|grad=*|group_as=mesh*",
+        "breaks_graph|*=graph_break|*=custom_op|read=tolist|read=numpy|grad=*",
         "op=dist.reduce|op=dist.gather|op=dist.scatter|op=nn.reduce|op=nn.gather|op=nn.scatter",
-        "op=dist.broadcast|op=nn.broadcast|op=funcol.permute_tensor",
+        "op=dist.broadcast|op=nn.broadcast",
     )
 )
 CPU_RUNTIME = (
@@ -86,7 +95,8 @@ class _Xla(Backend):
             raise Unusable("this interpreter has no torch-xla; use `make conform DEVICE=xla`, or set --python")
         # Counting chips reads sysfs. Selecting the TPU runtime without one would call a metadata server.
         os.environ["PJRT_DEVICE"] = "CPU"
-        from torch_xla._internal import tpu
+        with _asking_which_tpu():
+            from torch_xla._internal import tpu  # where there are chips, importing torch_xla asks
 
         facts: dict[str, Any] = {"devices": tpu.num_available_chips(), "torch_xla": metadata.version("torch_xla")}
         if facts["devices"]:
@@ -113,15 +123,23 @@ class _Xla(Backend):
         self.launch(torch_xla.sync)
 
 
-def _require_one_device_per_process(tpu: Any) -> None:
-    """Only ever call this where there are chips: like the TPU runtime, it may ask the cloud's metadata server."""
+@contextmanager
+def _asking_which_tpu() -> Iterator[None]:
     try:
-        generation, hosts = tpu.version(), tpu.num_tpu_workers()
+        yield
+    except ImportError:
+        raise
     except Exception as error:
         raise Unusable(
             f"torch-xla cannot tell which TPU this is ({error}); outside Google Cloud's own VMs, set "
             "TPU_SKIP_MDS_QUERY, TPU_ACCELERATOR_TYPE and the other variables that describe the slice"
         ) from error
+
+
+def _require_one_device_per_process(tpu: Any) -> None:
+    """Only ever call this where there are chips: like the TPU runtime, it may ask the cloud's metadata server."""
+    with _asking_which_tpu():
+        generation, hosts = tpu.version(), tpu.num_tpu_workers()
     if generation not in (4, 5, 6):
         raise Unusable(f"conform cannot drive a TPU v{generation}, having one rank for each chip; use v4, v5 or v6")
     if hosts > 1:
@@ -131,6 +149,9 @@ def _require_one_device_per_process(tpu: Any) -> None:
 class Tpu(_Xla):
     device = "tpu"
     launcher = "tpu"
+    whole_world = True
+    # By default a TPU multiplies float32 matrices in bfloat16.
+    preamble = 'import torch_xla.backends; torch_xla.backends.set_mat_mul_precision("highest")'
 
     @property
     def label(self) -> str:
@@ -140,7 +161,9 @@ class Tpu(_Xla):
         return (*XLA, *TPU)
 
     def inspect(self) -> dict[str, Any]:
-        if util.find_spec("torch_xla") is None or not (facts := super().inspect())["devices"]:
+        if util.find_spec("torch_xla") is None:
+            raise Unusable("found no TPU: this interpreter has no torch-xla; `make conform DEVICE=tpu` fetches it")
+        if not (facts := super().inspect())["devices"]:
             raise Unusable("found no TPU chip that torch-xla can use; `make conform DEVICE=xla` runs XLA on CPU")
         return facts
 
@@ -149,11 +172,17 @@ class Tpu(_Xla):
             raise Unusable(f"a TPU's world is all of its {devices} chips; leave out --world-sizes")
         return [devices]
 
+    def world_size_for_files(self, devices: int) -> int:
+        return devices
+
     def parallel_runs(self, world_size: int, devices: int) -> int:
         return 1
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
         return {"PJRT_DEVICE": "TPU", **_NO_STORE}
+
+    def warm(self, modes: Sequence[str]) -> None:
+        warm_compiler("aot_eager")
 
 
 class XlaOnCpu(_Xla):

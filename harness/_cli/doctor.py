@@ -3,13 +3,13 @@
 import argparse
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from harness._backends import DEVICES, make_backend
 from harness._cache import cache_root
 from harness._cli.options import to_options
 from harness._errors import ConformError
-from harness._run.environments import DEFAULT_RELEASE, XLA_RELEASE, has_tpu, interpreter_for
+from harness._run.builds import DEFAULT_RELEASE
+from harness._run.environments import XLA_RELEASE
 from harness._run.machine import compiler_problem
 from harness._run.probe import active_interpreter, find_interpreter, probe
 
@@ -18,19 +18,11 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.deep:
         from harness._cli.run import run
 
-        python = arguments.python or _xla_interpreter(arguments.device)
-        return run(replace(to_options(arguments), python=python, doctor=True))
+        return run(replace(to_options(arguments), doctor=True))
     deep = ("backend", "preload", "baseline", "baseline_preload", "out")
     if flag := next((name for name in deep if getattr(arguments, name)), None):
         raise ConformError(f"--{flag.replace('_', '-')} is for a deep examination; add --deep, or leave it out")
     return _list(arguments)
-
-
-def _xla_interpreter(device: str | None) -> str | None:
-    """As for `make conform`: a cached environment, unless the active one has torch-xla."""
-    wanted = device == "xla" or (device == "tpu" and has_tpu())
-    installed = any(Path(active_interpreter()).parent.parent.glob("lib/*/site-packages/torch_xla"))
-    return interpreter_for(None, "xla") if wanted and not installed else None
 
 
 def _list(arguments: argparse.Namespace) -> int:

@@ -42,6 +42,7 @@ def _parser() -> Parser:
     matrix.add_argument("--budget", type=duration, metavar="10m", help="for each run, instead of the file's")
     matrix.add_argument("--only", metavar="GLOB", help="only the rows with such a name; commas separate globs")
     matrix.add_argument("--collect", metavar="DIR", help="run nothing; index the nights in DIR, into --out")
+    matrix.add_argument("--history", metavar="DIR", help="with --collect: earlier joined nights, for the trend")
     matrix.add_argument("--out", default="reports/nightly", metavar="DIR", help="holds a folder for each night")
     bisect = command("bisect", "find the first torch release with a finding")
     bisect.add_argument("run", metavar="RUN")

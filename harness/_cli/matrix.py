@@ -120,12 +120,16 @@ def main(arguments: argparse.Namespace) -> int:
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConformError(f"{arguments.file} has the row {repeated} twice; remove one")
     root = Path(arguments.out).absolute()
+    if arguments.history and not arguments.collect:
+        raise ConformError("--history is for --collect; a matrix finds its own earlier nights in --out")
+    now = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")
     if arguments.collect:
         rows = nights.collect(Path(arguments.collect), names)
         folder = writer.create_folder(str(root))
-        night = write_index(folder, rows)
+        history = nights.trend(nights.folders(Path(arguments.history))) if arguments.history else []
+        night = write_index(folder, rows, history, name=now)
     else:
-        folder = writer.create_folder(str(root / datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")))
+        folder = writer.create_folder(str(root / now))
         with nights.lock(folder):
             night = _run_night(chosen, arguments.budget or matrix.budget, matrix.keep, folder)
     broken = ", ".join(row.name for row in night.rows if row.broken)

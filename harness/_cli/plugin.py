@@ -69,7 +69,7 @@ def _configure_from_flags(config: pytest.Config) -> None:
     workload, terminal = Workload(plan), Terminal()
     config.pluginmanager.register(workload)
     if not config.option.collectonly:
-        plan = lifecycle.begin(plan)
+        plan = workload.begin()
         terminal.header(plan)
         workload.attach(plan, terminal)
         config.stash[_CONTROLLER] = controller.Controller(plan, terminal, own_progress=False)

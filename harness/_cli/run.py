@@ -10,7 +10,6 @@ from harness._backends import make_backend
 from harness._errors import ConformError
 from harness._interrupt import catch_signals, ignore_signals
 from harness._run.pool import Pool
-from harness._session import lifecycle
 from harness._session.plan import make_plan
 from harness._session.terminal import Terminal
 from harness._settings import Options, Plan
@@ -49,7 +48,7 @@ def _run(plan: Plan, pool: Pool | None) -> int:
                     f"-k {options.keyword!r} selects nothing; use part of an operation's name, such as all_gather"
                 )
 
-    plan = lifecycle.begin(plan)
+    plan = workload.begin()
     terminal.header(plan)
     workload.attach(plan, terminal, pool)
     controller = Controller(plan, terminal, own_progress=True)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
 from harness._program.graph import Program
 from harness._program.nodes import Collective, Inapplicable
+from harness._program.plain import plain_steps
 from harness._program.smaller import smaller
 from harness._program.state import Exchange
 from harness._program.traits import call_traits, size_traits, traits
@@ -197,7 +198,8 @@ class GraphFamily(Family[Program]):
         found, spec = traits(case, states, source), self._adapter.dump_python(case, mode="json", exclude_defaults=True)
         op, dtype, telling = case.calls[-1].op, case.rounds[0].tensors[0].dtype, "empty" not in found[-1]
         covers = found[-1] if telling else frozenset({"empty"})
-        return Subject(self.name, case, spec, op, source, expectation(case, states), found, dtype, covers, telling)
+        expected, steps = expectation(case, states), partial(plain_steps, case, states[0])
+        return Subject(self.name, case, spec, op, source, expected, found, dtype, covers, telling, plain_steps=steps)
 
     def essence(self, case: Program, *, last_call: bool = False) -> list[str]:
         calls = case.calls[-1:] if last_call else case.calls

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -48,6 +48,9 @@ class Subject:
     goals: Mapping[str, float] = field(default_factory=dict)  # the traits that were on offer, with their worth
     patch: Patch = Patch()
     control: Source | None = None  # the same with nothing distributed. A failure counts only if this is right
+    plain_steps: Callable[[], Source | None] = field(
+        default=lambda: None, compare=False
+    )  # or else its local steps alone
 
     @cached_property
     def id(self) -> str:

@@ -35,6 +35,20 @@ def same_way(ours: Judgement, theirs: Judgement, expected: Expectation) -> bool:
     return _marks(ours) == _marks(theirs)
 
 
+def same_place(ours: Judgement, theirs: Judgement) -> bool:
+    """For two devices or backends, whose values and words differ: wrong in the same tensors, or raising in the same
+    step. Ranks that are out of step hang on one backend, and abort on another."""
+    if ours.verdict != theirs.verdict:
+        return {ours.verdict, theirs.verdict} == {"hang", "crash"}
+    return _spots(ours) <= _spots(theirs)
+
+
+def _spots(judgement: Judgement) -> set[str]:
+    measured = departures(judgement.measures) if judgement.measures else []
+    steps = (error["step"] for error in _errors(judgement))
+    return {*(each.name for each in judgement.mismatches), *(each["name"] for each in measured), *steps}
+
+
 def does_not_repeat(ours: Judgement, replays: Sequence[Judgement], expected: Expectation) -> bool:
     """Whether `ours` differs from a replay only in tensors that the replays get wrong in differing ways."""
     wrong = [each for each in replays if each.mismatches]

@@ -22,7 +22,7 @@ _MACHINE_TROUBLE = re.compile(
     r"No space left|[Oo]ut of memory|MemoryError|Too many open files|Cannot allocate|Autograd-and-Fork"
     r"|No such file or directory: .*/compile/[0-9a-f]{16}/"  # another run pruned the cache under this one
 )
-_ABSURD_ALLOCATION = re.compile(r"tried to allocate \d{11,} bytes")  # no case needs 10 GB
+_ABSURD_ALLOCATION = re.compile(r"tried to allocate \d{11,} bytes")  # no case needs 10 GB. Other devices ask the CPU
 _FAULTS = ("wrong", "error", "accepted", "hang", "crash")
 
 
@@ -123,6 +123,10 @@ def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judg
     if parting:
         message = f"the values are right, but {parting}"
         return Judgement("wrong", message, message, outcome=outcome)
+    if expected.in_step and (unrecorded := outcome.unrecorded):
+        return Judgement(
+            "unknown", f"the values are right, but their order is unchecked: {unrecorded}", outcome=outcome
+        )
     if needs_graph and not all_graphs_ran:
         return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
     return Judgement("pass", outcome=outcome)
@@ -152,7 +156,11 @@ def judge_error(error: Raised, refusals: Sequence[Refusal], outcome: Outcome) ->
     for refusal in refusals if not is_broken_code(error) else ():
         if re.search(refusal.pattern, detail):
             return Judgement("unsupported", message, detail, reason=refusal.reason, outcome=outcome)
-    return Judgement("error", message, detail, error["where"], outcome=outcome)
+    return as_error(error, outcome)
+
+
+def as_error(error: Raised, outcome: Outcome) -> Judgement:
+    return Judgement("error", headline(error), full_text(error), error["where"], outcome=outcome)
 
 
 def _mismatches(expected: Expectation, replies: Mapping[int, Reply]) -> list[Mismatch]:

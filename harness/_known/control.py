@@ -2,12 +2,11 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
 
-from harness._backends import make_backend
 from harness._cache import cache_root
 from harness._errors import ConformError
 from harness._families.files import FileFamily
@@ -15,11 +14,13 @@ from harness._families.registry import Families
 from harness._families.subject import Subject
 from harness._judge.same import digest, does_not_repeat, same_way
 from harness._judge.verdict import Judgement
-from harness._run.baseline import control_plan
-from harness._run.pool import Pool
+from harness._known.entries import Entry
+from harness._run.baseline import control_plan, is_release
+from harness._run.environments import why_unfetchable
 from harness._settings import Plan
-from harness._trials.executor import Executor, Rigour
+from harness._trials.executor import Executor, OnCpu, Rigour
 from harness._trials.failure import Failure, tries_for
+from harness._trials.spare import SpareWorkers
 
 _WITHOUT = "with --baseline none, known.toml alone decides"
 _FILLS = (0, 0x3C, 0xC1)  # for new memory in successive replays, so that a value which was never written varies
@@ -39,14 +40,27 @@ def run_on(executor: Executor, families: Families, subject: Subject, mode: str, 
     return family.examine(subject, mode, trial) if isinstance(family, FileFamily) else trial(subject, mode)
 
 
+def control_notices(plan: Plan, entries: Sequence[Entry]) -> list[str]:
+    """For the start of a run, so that a machine with no network does not learn it at the end."""
+    torch = plan.environment["torch"]
+    expected = (entry for entry in entries if entry.covers_place(plan) and entry.is_expected_on(torch))
+    builds = {plan.baseline} if plan.baseline else {entry.control_for(torch) for entry in expected}
+    releases = [build for build in builds if is_release(build) and build != plan.stock_release]
+    if plan.options.files or not (cause := why_unfetchable(releases, plan.device)):
+        return []
+    return [
+        f"No control build can be fetched ({cause}), so known faults will be `unknown` and the run will exit 2. "
+        "With BASELINE=none, or --baseline none, known.toml alone decides."
+    ]
+
+
 class Control:
     """`build` is a release, for a stock one, or the path of an interpreter."""
 
-    def __init__(self, build: str, plan: Plan, families: Families, slot: int, say: Callable[[str], None]) -> None:
-        self._build, self._tested, self._families, self._slot, self._say = build, plan, families, slot, say
+    def __init__(self, build: str, plan: Plan, families: Families, spare: SpareWorkers, on_cpu: OnCpu | None) -> None:
+        self._build, self._tested, self._families, self._spare, self._on_cpu = build, plan, families, spare, on_cpu
         self._problem = ""  # why it cannot be had
-        self._pool: Pool | None = None
-        self.label = f"stock torch {build}" if build[0].isdigit() else f"the baseline {build}"
+        self.label = f"stock torch {build}" if is_release(build) else f"the baseline {build}"
 
     @cached_property
     def is_under_test(self) -> bool:
@@ -63,14 +77,7 @@ class Control:
 
     @cached_property
     def executor(self) -> Executor:
-        self._say(f"Starting {self.label}, to see whether it fails in the same way.")
-        backend = make_backend(self._plan.device, self._plan.backend)
-        self._pool = Pool(self._plan, backend, self._slot, self._say)
-        return Executor(self._pool, backend, self._plan)
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
+        return self._spare.start(self._plan, f"{self.label}, to see whether it fails in the same way", self._on_cpu)
 
     def ask(self, failure: Failure, hit_rate: Callable[[], float]) -> Answer:
         """`hit_rate` measures how often the build under test fails, and is called only if the first replays differ."""
@@ -136,18 +143,3 @@ class Control:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a") as file:
                     file.write(f"{key}\n")
-
-
-class Controls:
-    """One for each build that is asked for."""
-
-    def __init__(self, plan: Plan, families: Families, slot: int, say: Callable[[str], None]) -> None:
-        self._make = partial(Control, plan=plan, families=families, slot=slot, say=say)
-        self._made: dict[str, Control] = {}
-
-    def get(self, build: str) -> Control:
-        return self._made.get(build) or self._made.setdefault(build, self._make(build))
-
-    def close(self) -> None:
-        for control in self._made.values():
-            control.close()

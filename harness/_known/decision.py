@@ -14,10 +14,12 @@ from harness._known.control import Answer, Control, run_on
 from harness._known.entries import Entry
 from harness._known.faults import KnownFaults
 from harness._known.matcher import Matcher
+from harness._known.naming import GlooOnCpu, Namer
 from harness._run.environments import RELEASES
 from harness._settings import NO_BASELINE, Plan
 from harness._trials.executor import Executor
 from harness._trials.failure import Failure, hit_rate
+from harness._trials.spare import SpareWorkers
 
 _WORSE_THAN_A_REFUSAL = ("wrong", "accepted", "hang", "crash")
 
@@ -34,16 +36,22 @@ class Decision:
 
 
 class Decider:
-    """`control` gives the control for a release, or for an interpreter."""
-
     def __init__(
-        self, plan: Plan, executor: Executor, families: Families, known: KnownFaults, control: Callable[[str], Control]
+        self,
+        plan: Plan,
+        executor: Executor,
+        families: Families,
+        known: KnownFaults,
+        spare: SpareWorkers,
+        on_cpu: GlooOnCpu,
     ) -> None:
-        self._plan, self._families, self._known, self._control = plan, families, known, control
+        self._plan, self._families, self._known, self._on_cpu = plan, families, known, on_cpu
+        self._control = cache(lambda build: Control(build, plan, families, spare, on_cpu.alike))
         self._executor, self._run = executor, partial(run_on, executor, families)
         self._torch, self._offline = plan.environment["torch"], plan.baseline == NO_BASELINE
         self._baseline = None if self._offline else plan.baseline
-        self.matcher = Matcher(executor, families)
+        self._namer = Namer(plan, executor, families, known)
+        self.matcher = self._namer.matcher
         self._refusals: Counter[tuple[str, str, str]] = Counter()
         self._doubted: set[tuple[str, str, str]] = set()
 
@@ -107,18 +115,8 @@ class Decider:
         return Matcher(control.executor, self._families).name(theirs, self._known.on(control.torch))
 
     def _named(self, failure: Failure) -> Entry | None:
-        subject, judgement = failure.subject, failure.judgement
-        entries = [entry for entry in self._known.in_force if entry.fix not in subject.patch.fixes]
-        # With no control, a fix that also removes a crash or a wrong value would excuse it.
-        by_words_alone = self._offline and judgement.verdict != "error"
-        while entry := (self.matcher.described if by_words_alone else self.matcher.name)(failure, entries):
-            if (entry.control_for(self._torch) and not self._offline) or self._known.stands(entry):
-                break
-            entries.remove(entry)
-        if entry and (options := tuple(self._plan.config)):  # what a user's own option brings on is no listed fault
-            plain = replace(subject, patch=subject.patch | Patch(unset=options))
-            return entry if judgement.resembles(self._run(plain, failure.mode)) else None
-        return entry
+        entries = self._known.in_force
+        return self._namer.name(failure, entries) or self._on_cpu.name(failure, entries, self.matcher)
 
     def _beneath(self, entry: Entry, control: Control, failure: Failure) -> Decision | None:
         """A known fault hides what else the case would show. Under its fix, the two builds may yet differ."""

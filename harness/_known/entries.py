@@ -215,7 +215,7 @@ class Entry(BaseModel):
         return not self.backends or not names.isdisjoint(self.backends)
 
     def covers_place(self, plan: Plan) -> bool:
-        return self.covers_backend(plan.backend, plan.device)
+        return any(self.covers_backend(backend, plan.device) for backend in plan.backend.split("+"))
 
     def covers_mode(self, mode: str) -> bool:
         """`inductor` includes its variants, and `compiled` is every mode but eager."""

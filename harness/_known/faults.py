@@ -54,15 +54,24 @@ class KnownFaults:
         return ops[makers[0]] if makers else ops[0] if len(subject.operations) == 1 else ""
 
     def witness(self, entry: Entry) -> Subject:
-        case, sizes = entry.witness, self._plan.world_sizes
-        whole_world = self._plan.device == "tpu" and case.world_size not in sizes
-        return self._families[entry.family].subject(replace(case, world_size=sizes[0]) if whole_world else case)
+        """On the run's fewest ranks, if it cannot run on its own number and is still an example then."""
+        case, family, sizes = entry.witness, self._families[entry.family], self._plan.world_sizes
+        whole_world = self._executor.backend.whole_world and case.world_size not in sizes
+        too_large = case.world_size > max(sizes) and not entry.is_confirmed  # only its example can speak for it
+        if whole_world or too_large or not self.is_on_its_backend(entry, case.world_size):
+            resized = family.applicable([replace(case, world_size=sizes[0])])
+            return next((each for each in resized if entry.covers_calls(each.traits)), family.subject(case))
+        return family.subject(case)
+
+    def is_on_its_backend(self, entry: Entry, world_size: int) -> bool:
+        return entry.covers_backend(self._executor.backend.at(world_size).name, self._plan.device)
 
     def can_try(self, entry: Entry) -> bool:
         """A pass that does not run on this torch fails in its own way, and the entry may be about just that."""
         witness, existing = self.witness(entry), self._executor.options.existing
         lacks_pass = any(name not in existing for name, _ in witness.source.passes)
-        return not self._executor.cannot_run(witness) and (entry.was_seen_on(self._torch) or not lacks_pass)
+        runs = self.is_on_its_backend(entry, witness.world_size) and not self._executor.cannot_run(witness)
+        return runs and (entry.was_seen_on(self._torch) or not lacks_pass)
 
     def trial(self, entry: Entry, mode: str) -> tuple[Failure, float]:
         """How the example fares in a mode, and the seconds that it took."""
@@ -89,7 +98,7 @@ class KnownFaults:
 
     def _shows(self, entry: Entry) -> bool:
         if not entry.witness or not self.can_try(entry):
-            return entry.was_seen_on(self._torch) or not entry.seen_on
+            return entry.was_seen_on(self._torch) or not (entry.seen_on or entry.witness)
         # Inductor only if the run uses it: there may be no C++ compiler here.
         others = [mode for mode in self._executor.backend.modes if not uses_inductor(mode)]
         modes = sorted({*self._plan.modes, *others}, key=lambda m: (m not in self._plan.modes, MODES.index(m)))

@@ -33,11 +33,11 @@ Those with a link to the docs break its promise to work as a tensor on one devic
 modes are right in eager, and the others are deliberate limits or surprises. One seen in eager may show compiled too.
 """
 _UNCONFIRMED = """
-## Expected on NCCL, not confirmed
+## Expected on CUDA, not confirmed
 
-These were read from the source of torch's NCCL process group, have never been seen on a GPU, and are not counted
-above. Each applies only if its example case fails in your run, and what it matches counts as not tested.
-No entry above has been seen on NCCL either.
+These were read from torch's source, most from its NCCL process group. They have never been seen on a GPU, and
+are not counted above. Each applies only if its example case runs and fails in your run, and what it matches counts as
+not tested. No entry above has been seen on NCCL either.
 
 | what | cause | remedy |
 |---|---|---|

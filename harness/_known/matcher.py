@@ -72,6 +72,10 @@ class Matcher:
         self._executor, self._families = executor, families
         self.auditor = Auditor(executor, families)
 
+    def on_this_backend(self, entries: Sequence[Entry], subject: Subject) -> list[Entry]:
+        backend = self._executor.backend.at(subject.world_size)
+        return [entry for entry in entries if entry.covers_backend(backend.name, backend.device)]
+
     def name(self, failure: Failure, entries: Sequence[Entry]) -> Entry | None:
         """By description, or else by the fix with which the case is right."""
         return self.described(failure, entries) or self._by_consequence(failure, entries)
@@ -83,7 +87,7 @@ class Matcher:
     def owners(self, failure: Failure, entries: Sequence[Entry]) -> tuple[Audit, list[Entry | None]]:
         """The entry for each step of DTensor's that goes wrong. If there is no such step, the one for the case."""
         subject = failure.subject
-        entries = sorted(entries, key=lambda entry: entry.witness != subject.case)
+        entries = sorted(self.on_this_backend(entries, subject), key=lambda entry: entry.witness != subject.case)
         # A worker that is killed during an audit hides the step, and so the entry that has it.
         for patient in (False, True):
             audit = self.auditor.audit(failure, patient=patient)
@@ -110,7 +114,7 @@ class Matcher:
         ops = {op.rpartition(".")[0] for op in subject.covers}
         suspects = [
             entry
-            for entry in entries
+            for entry in self.on_this_backend(entries, subject)
             if selects(entry, subject, failure.mode, partly_eager=judgement.partly_eager or bool(entry.step))
             and not (_is_about_passes(entry, subject) or judgement.measures)
             and not (entry.step and ops.isdisjoint(entry.where))

@@ -12,7 +12,7 @@ from harness._modes import VERDICTS
 from harness._report.diff import Diff, compare_runs, diff_markdown, diff_page
 from harness._report.markdown import table
 from harness._report.pages import TEMPLATES, is_in_night
-from harness._report.wording import markdown, plural, verdict_sentence
+from harness._report.wording import first_few, markdown, plural, verdict_sentence
 from harness._store import writer
 from harness._store.reader import StoredRun
 from harness._store.records import FORMAT, Finding
@@ -93,8 +93,15 @@ def write_diff(old: StoredRun, new: StoredRun, folder: Path) -> Diff:
 
 
 def write_index(
-    folder: Path, rows: Sequence[Row], history: Sequence[Night] = (), *, finished: bool = True, prunable: bool = False
+    folder: Path,
+    rows: Sequence[Row],
+    history: Sequence[Night] | None = None,
+    *,
+    name: str = "",
+    finished: bool = True,
+    prunable: bool = False,
 ) -> Night:
+    """`history` is None for runs that are no night of a matrix."""
     records = [RowRecord(name=row.name, reason=row.reason, broken=row.broken, since=row.since) for row in rows]
     rows = sorted(rows, key=lambda row: _STANDINGS.index(row.standing))
     ran = [(row, row.stored) for row in rows if row.stored]
@@ -109,9 +116,10 @@ def write_index(
     regressed = {title for row in rows if row.since for title in row.since.regressed}
     broken = sum(row.broken for row in rows)
     not_run = sum(not (row.stored or row.broken) for row in rows)
+    first_nights = [] if history is None else [row.name for row, _ in ran if not row.since]
     incomplete = not ran or broken or any(stored.run.exit_code != 0 for _, stored in ran)
     night = Night(
-        name=folder.name,
+        name=name or folder.name,
         new=len(new),
         known=len(known),
         old=len(old),
@@ -128,6 +136,11 @@ def write_index(
         + (f"; {broken} broken" if broken else "")
         + (f"; {not_run} not run" if not_run else "")
         + ("; not all that was asked could run." if night.exit_code == 2 else ".")
+        + (
+            f" History is missing for {first_few(first_nights, 4)}: no earlier finding was replayed."
+            if first_nights
+            else ""
+        )
     )
     outcomes = {row.name: _outcome(row, list(found.get(row.name, {}).values())) for row in rows}
     page = TEMPLATES.get_template("index.html").render(

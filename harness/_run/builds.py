@@ -1,20 +1,32 @@
-"""Finds PyTorch's CPU build, which spares a CPU run the CUDA libraries.
+"""Which build of torch an interpreter has, and where to find the CPU build, which spares a CPU run the CUDA libraries.
 
-The Makefile runs this module in an empty .venv, so it needs only the standard library.
+The Makefile's set-up uses this module in an empty .venv, so it needs only the standard library.
 """
 
 import os
+import runpy
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
+OLDEST = (2, 8)
+DEFAULT_RELEASE = "2.13.0"
 INDEX_VARIABLE = "CONFORM_TORCH_INDEX"
 CPU_SIZE = "about 200 MB, 1 GB on disk"
 CUDA_SIZE = "about 3 GB with the CUDA libraries, up to 7 GB on disk"
+
+
+def has_torch_for(device: str) -> bool:
+    """Whether this interpreter has a torch that conform can test on the device. It does not load it."""
+    spec = find_spec("torch")
+    about = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    build = runpy.run_path(str(about)) if about and about.exists() else {}
+    recent = tuple(map(int, build.get("__version__", "0.0").split(".")[:2])) >= OLDEST
+    # The version does not tell: on Arm, some CPU builds have no "+cpu".
+    return recent and (device != "cuda" or bool(build.get("cuda") or build.get("hip")))
 
 
 def torch_index() -> str:
@@ -46,23 +58,6 @@ def announce_default_build(release: str) -> None:
     say(f"Fetching the default build of torch {release} ({CUDA_SIZE if sys.platform == 'linux' else CPU_SIZE})")
 
 
-def install_here(release: str) -> int:
-    """Into the environment that runs this. A build of that release that is already there stays, and is not stock."""
-    if any(found.version.partition("+")[0] == release for found in metadata.distributions(name="torch")):
-        return 0
-    pip = [sys.executable, "-m", "pip"]
-    with tempfile.TemporaryDirectory() as folder:
-        wheel = fetch_cpu_wheel(pip, release, Path(folder))
-        if wheel is None:
-            announce_default_build(release)
-        failed = subprocess.run([*pip, "install", "--quiet", str(wheel or f"torch=={release}")]).returncode
-    return failed or seal(sys.executable)
-
-
 def seal(python: str) -> int:
     """Marks a torch that we have just installed as stock. Gives an exit code."""
     return subprocess.run([python, "-I", str(BOOT), "seal"]).returncode
-
-
-if __name__ == "__main__":
-    sys.exit(install_here(sys.argv[1]))

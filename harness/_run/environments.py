@@ -2,12 +2,11 @@
 
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import date
 from functools import partial
@@ -21,13 +20,13 @@ from packaging.version import Version
 from harness._cache import cache_root
 from harness._errors import ConformError
 from harness._run import builds
+from harness._run.builds import DEFAULT_RELEASE
 from harness._run.probe import active_interpreter, probe
 
 RELEASES = (
     *("2.8.0", "2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1"),
     *("2.13.0", "2.14.0", "2.14.1", "2.15.0", "2.16.0"),
 )
-DEFAULT_RELEASE = "2.13.0"
 XLA_RELEASE = "2.9.0"  # the newest that torch-xla supports
 # The Pythons that there are wheels for, each up to and including that series of torch.
 _PYTHONS = {(2, 8): ">=3.10,<3.14", (2, 14): ">=3.10,<3.15", (2, 16): ">=3.11,<3.16"}
@@ -70,10 +69,31 @@ def stock_interpreter(release: str, device: str) -> str:
 
 
 def default_interpreter(device: str) -> str:
-    """The Makefile's .venv holds the CPU build, which nobody chose, so CUDA gets an environment of its own there."""
+    """The active one, unless it cannot serve: it has no torch-xla, or only the CPU build that make put in .venv."""
     python = active_interpreter()
-    made_by_make = Path(python).parent.parent == Path(sys.prefix) and Path(sys.prefix, "ready").exists()
-    return interpreter_for(None, device) if device == "cuda" and made_by_make and has_gpu() else python
+    prefix = Path(python).parent.parent
+    if device == "xla" or (device == "tpu" and has_tpu()):
+        return python if any(prefix.glob("lib/*/site-packages/torch_xla")) else interpreter_for(None, device)
+    made_by_make = prefix == Path(sys.prefix) and Path(sys.prefix, "ready").exists()
+    gives_way = device == "cuda" and made_by_make and has_gpu() and not builds.has_torch_for(device)
+    return interpreter_for(None, device) if gives_way else python
+
+
+def why_unfetchable(releases: Iterable[str], device: str) -> str:
+    """Empty if each of these stock releases is here already, or if the package index answers."""
+    sealed = Path(sys.prefix, "stock").exists()
+    lacking = [r for r in releases if not (sealed and _own_torch_serves(r, device)) and not _cached(r, device)]
+    if not lacking:
+        return ""
+    question = ["pip", "install", "--dry-run", "--no-deps", "--no-cache", "--reinstall", "--python", sys.executable]
+    done = _uv(*question, "setuptools", UV_HTTP_RETRIES="0", UV_HTTP_TIMEOUT="10")
+    return f"torch {', '.join(sorted(lacking))}: the package index does not answer" if done.returncode else ""
+
+
+def _cached(release: str, device: str) -> bool:
+    kinds = ("xla", "tpu") if device in ("xla", "tpu") else ("torch",)
+    names = [f"{kind}-{release}{cpu}" for kind in kinds for cpu in (("",) if device == "cuda" else ("", "-cpu"))]
+    return any((_folder(name + suffix) / "stock").exists() for name in names for suffix in ("", "-stock"))
 
 
 def has_gpu() -> bool:
@@ -88,15 +108,7 @@ def has_tpu() -> bool:
 
 
 def _own_torch_serves(release: str, device: str) -> bool:
-    torch = metadata.distribution("torch")
-    if torch.version.partition("+")[0] != release:
-        return False
-    if device != "cuda":
-        return True
-    # The version does not tell: on Arm, some CPU builds have no "+cpu".
-    about = Path(str(torch.locate_file("torch/version.py")))
-    build = runpy.run_path(str(about)) if about.exists() else {}
-    return bool(build.get("cuda") or build.get("hip"))
+    return metadata.version("torch").partition("+")[0] == release and builds.has_torch_for(device)
 
 
 def _numbered(release: str, device: str, suffix: str = "") -> str:
@@ -195,5 +207,6 @@ def _build(name: str, base: str, stamp: str, *installs: list[str]) -> str:
     return python
 
 
-def _uv(*arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], capture_output=True, text=True)
+def _uv(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "uv", "--quiet", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, ClassVar
 
 from harness._backends.base import Backend
 from harness._errors import ConformError
@@ -31,6 +31,8 @@ class _FailedStart(Exception):
 
 
 class Pool:
+    _owner: ClassVar["Pool | None"] = None  # whose workers have the devices, where only one process may have each
+
     def __init__(self, plan: Plan, backend: Backend, slot: int, say: Callable[[str], None]) -> None:
         self._plan, self._backend = plan, backend
         self.joined: dict[int, list[dict[str, Any]]] = {}  # what the workers said of themselves, by world size
@@ -160,6 +162,10 @@ class Pool:
 
     def _spawn(self, world_size: int) -> None:
         self._hang_up()
+        if self._backend.whole_world:
+            other, Pool._owner = Pool._owner, self
+            if other and other is not self and other._torchrun:
+                other._stop_workers(Outcome())
         torchrun = self.start()
         torchrun.wait_until_ready()
         self._stop_workers(Outcome())
@@ -218,7 +224,7 @@ class Pool:
         environment = self._plan.environment
         for rank, identity in enumerate(identities):
             found = {**identity, "device": identity["device"].partition(":")[0]}
-            asked = {"rank": rank, "world_size": len(identities), "backend": self._plan.backend}
+            asked = {"rank": rank, "world_size": len(identities), "backend": self._backend.at(len(identities)).name}
             for key, wanted in {**asked, "device": environment["device_type"], "torch": environment["torch"]}.items():
                 if found[key] != wanted:
                     raise ConformError(

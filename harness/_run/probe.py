@@ -39,7 +39,7 @@ def find_interpreter(name: str, flag: str = "--python") -> str:
 
 def worker_environment(python: str, device: str, *, control: bool = False) -> dict[str, str]:
     """The user's variables, less those of an enclosing torchrun or pytest. A `control` keeps to its own torch."""
-    inherited = ("TORCHELASTIC_", "PYTEST_", "PET_", "PYTHON_EXEC")
+    inherited = ("TORCHELASTIC_", "PYTEST_", "PET_", "PYTHON_EXEC", *(["TPU_LIBRARY_PATH"] if control else []))
     variables = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
     if control and (folders := variables.get("PYTHONPATH")):
         harmless = (f for f in folders.split(os.pathsep) if not any(Path(f, n).exists() for n in _CHANGES_TORCH))

@@ -18,7 +18,8 @@ MOST_BARREN_BATCHES = 5  # in a row; then the space seems to be used up
 
 
 def space_on(backend: Backend, op: str, world_size: int, companions: Sequence[str] = ()) -> Space:
-    return Space(op, world_size, backend.dtypes, companions, lambda trait: not backend.cannot_run({trait}))
+    own = backend.at(world_size)
+    return Space(op, world_size, own.dtypes, companions, lambda trait: not own.cannot_run({trait}))
 
 
 def batch(strategy: st.SearchStrategy[Subject], seed: str, seen: set[str]) -> list[Subject]:

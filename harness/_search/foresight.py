@@ -1,7 +1,7 @@
 """What can be told of a case before it runs: that a known fault or a refusal will stop it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from harness._families.base import Target
 from harness._families.registry import FAMILIES, Families
@@ -21,7 +21,7 @@ class Foresight:
         self._plan, self._executor, self._backend, self._known = plan, executor, executor.backend, known
         collectives = [family for family in families.values() if not family.audited]
         self._targets = {op: target for family in collectives for op, target in family.targets.items()}
-        self.refusals = Refusals(self._targets, executor.tabled_refusals)
+        self._refusals: dict[str, Refusals] = {}  # by backend
         self._spoiling: set[str] = set()  # findings whose errors have cost the workers
         self._functions: dict[str, bool] = {}
         self.passes = executor.options.passes
@@ -30,11 +30,16 @@ class Foresight:
         if finding and judgement.outcome.spoiled:
             self._spoiling.add(finding)
         elif not finding and self._backend.costly_groups and subject.op in self._targets:
-            self.refusals.learn(subject, judgement)
+            self.refusals(subject.world_size).learn(subject, judgement)
 
-    def can_reach(self, target: Target) -> bool:
+    def refusals(self, world_size: int) -> Refusals:
+        if (name := self._backend.at(world_size).name) not in self._refusals:
+            self._refusals[name] = Refusals(self._targets, partial(self._executor.tabled_refusals, world_size))
+        return self._refusals[name]
+
+    def can_reach(self, target: Target, world_size: int) -> bool:
         """False for an operation that this torch lacks or this backend cannot run."""
-        runnable = not self._backend.cannot_run({f"op={target.op}"})
+        runnable = not self._backend.at(world_size).cannot_run({f"op={target.op}"})
         return runnable and (not target.function or self.has_function(target.function))
 
     def has_function(self, name: str) -> bool:
@@ -71,7 +76,8 @@ class Foresight:
 
     def obstacle(self, subject: Subject, mode: str) -> str:
         """What a compile would probably be spent on, if anything."""
-        if any(map(self._backend.surely_refuses, subject.traits)) or self._executor.cannot_run(subject):
+        backend = self._backend.at(subject.world_size)
+        if any(map(backend.surely_refuses, subject.traits)) or self._executor.cannot_run(subject):
             return "the backend does not take it"
         if not subject.source.traceable and self._targets[subject.op].traced:
             return "Dynamo does not trace it"
@@ -92,6 +98,7 @@ class Foresight:
             if (
                 not FAMILIES[entry.family].audited  # only a run shows which steps a case takes
                 and not set(verdicts).isdisjoint(entry.bare_verdicts)
+                and self._known.is_on_its_backend(entry, subject.world_size)
                 and selects(entry, subject, mode, partly_eager=subject.source.runs_eager_code)
                 and (at >= len(self._known.in_force) or self._known.stands(entry))
             ):

@@ -113,7 +113,7 @@ class RewriteSearch:
                 if not (
                     foresight.obstacle(each, mode)
                     or foresight.obstacle(each, EAGER)
-                    or foresight.refusals.foresees(each, EAGER)
+                    or foresight.refusals(each.world_size).foresees(each, EAGER)
                 )
             ]
             self._barren = 0 if hopeful else self._barren + 1

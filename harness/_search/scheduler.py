@@ -44,14 +44,15 @@ def survey_refusals(
     ops: Sequence[tuple[Family[Any], Target]], world_size: int, backend: Backend, foresight: Foresight, deadline: float
 ) -> Iterator[Turn]:
     """Each answer is judged as any case is, so a refusal that the backend's table lacks is a finding."""
+    refusals = foresight.refusals(world_size)
     for family, target in ops:
         space = space_on(backend, target.op, world_size)
-        for subject in family.refusal_survey(space) if foresight.can_reach(target) else ():
+        for subject in family.refusal_survey(space) if foresight.can_reach(target, world_size) else ():
             if time.time() > deadline:
                 return
-            if not foresight.refusals.is_costly(subject):
+            if not refusals.is_costly(subject):
                 yield (turn := Turn(subject, EAGER))
-                foresight.refusals.learn_surveyed(subject, turn.judgement)
+                refusals.learn_surveyed(subject, turn.judgement)
 
 
 class Scheduler:
@@ -67,7 +68,7 @@ class Scheduler:
     ) -> None:
         self._plan, self._backend, self._families = plan, backend, families
         self._foresight, self._clock = foresight, clock
-        self._items = [item for item in items if foresight.can_reach(item.target)]
+        self._items = [item for item in items if foresight.can_reach(item.target, item.world_size)]
         self._shares = Shares(plan, clock, self._items, [item for item in own if item in self._items])
         self._costs = Costs()
         self._judged: set[str] = set()  # the modes in which a case has been right
@@ -136,7 +137,7 @@ class _Search:
         self, plan: Plan, family: Family[Any], space: Space, coverage: Coverage, foresight: Foresight, costs: Costs
     ) -> None:
         self._plan, self._family, self._space, self._coverage = plan, family, space, coverage
-        self._foresight, self._refusals, self._costs = foresight, foresight.refusals, costs
+        self._foresight, self._refusals, self._costs = foresight, foresight.refusals(space.world_size), costs
         self._candidates: deque[_Candidate] = deque(maxlen=weights.CANDIDATES)
         self._invalid: dict[frozenset[str], _Candidate] = {}  # that eager has rightly rejected, by what they cover
         self._seen: set[str] = set()

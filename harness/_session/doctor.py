@@ -64,10 +64,12 @@ def _each_operation(mode: str, engine: Engine) -> None:
         drawn = (
             subject
             for subject in islice(stream(family.cases(space), f"{plan.seed} {target.op} {mode}"), _MOST_DRAWS)
-            if not (executor.cannot_run(subject) or foresight.refusals.foresees(subject, mode))
+            if not (executor.cannot_run(subject) or foresight.refusals(space.world_size).foresees(subject, mode))
             and not (executor.backend.costly_groups and is_lopsided(subject))
         )
-        cases = chain(islice(family.refusal_survey(space), 1), drawn if foresight.can_reach(target) else ())
+        cases = chain(
+            islice(family.refusal_survey(space), 1), drawn if foresight.can_reach(target, space.world_size) else ()
+        )
         for subject in islice(cases, max(1, round(number * plan.pace))):
             ran += bool((judgement := engine.check(subject, mode)) and judgement.tried)
     assumptions.record(engine, "note", f"{ran} cases ran in {mode}")

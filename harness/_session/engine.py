@@ -9,10 +9,10 @@ from harness._backends import make_backend
 from harness._families.registry import Families
 from harness._families.subject import Patch, Subject
 from harness._judge.verdict import Judgement, as_reported, undecided
-from harness._known.control import Controls
 from harness._known.decision import Decider
 from harness._known.entries import Entry
 from harness._known.faults import KnownFaults
+from harness._known.naming import GlooOnCpu
 from harness._run.pool import Pool
 from harness._search.foresight import Foresight
 from harness._search.turn import Turn
@@ -25,6 +25,7 @@ from harness._triage.clock import Clock
 from harness._triage.triager import Attribution, Triager
 from harness._trials.executor import Executor
 from harness._trials.failure import Failure
+from harness._trials.spare import SpareWorkers
 
 
 class Engine:
@@ -41,12 +42,13 @@ class Engine:
     ) -> None:
         backend = make_backend(plan.device, plan.backend)
         self.plan, self.families, self.clock = plan, families, Clock(plan)
-        self.executor = Executor(pool or Pool(plan, backend, slot, say), backend, plan)
+        self._spare = SpareWorkers(slot, say)
+        on_cpu = GlooOnCpu(plan, families, entries, self._spare)
+        self.executor = Executor(pool or Pool(plan, backend, slot, say), backend, plan, on_cpu.alike)
         self.journal = Journal(Path(plan.folder), families, self.executor.options.passes_on)
         self.known = KnownFaults(plan, self.executor, families, entries)
         self.foresight = Foresight(plan, self.executor, families, self.known)
-        self._controls = Controls(plan, families, slot, say)
-        decider = Decider(plan, self.executor, families, self.known, self._controls.get)
+        decider = Decider(plan, self.executor, families, self.known, self._spare, on_cpu)
         self.triager = Triager(plan, self.executor, families, self.known, decider, self.clock, say)
         self.checks = Checks(plan, self.executor, self.journal, self.known, decider, self.triager.dossiers)
         self._memory = Memory()
@@ -54,7 +56,7 @@ class Engine:
         self._noted_sizes: set[int] = set()
 
     def close(self) -> None:
-        self._controls.close()
+        self._spare.close()
         self.executor.pool.close()
 
     def run(self, search: Iterable[Turn]) -> None:

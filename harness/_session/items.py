@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,11 +14,13 @@ import torch
 from harness._cache import prune_compile_caches
 from harness._errors import ConformError, TaskError
 from harness._families.registry import FAMILIES
+from harness._known.control import control_notices
 from harness._known.entries import load_known
 from harness._modes import EAGER
 from harness._run.pool import Pool
 from harness._search.scheduler import Scheduler, survey_refusals
 from harness._search.shares import Item
+from harness._session import lifecycle
 from harness._session.asked import asked_of, check_spelling
 from harness._session.engine import Engine
 from harness._session.tasks import Task, list_tasks, listed_as, pooled
@@ -45,6 +48,11 @@ class Workload:
         self._next_pruning = 0.0
         self._config_checked = False
         self._say: Callable[[str], None] = print
+
+    def begin(self) -> Plan:
+        """Makes the run folder. Only one process of a run does so."""
+        notices = [*self.plan.notices, *control_notices(self.plan, self._entries)]
+        return lifecycle.begin(replace(self.plan, notices=notices))
 
     def attach(self, plan: Plan, terminal: Terminal, pool: Pool | None = None) -> None:
         self.plan, self._say = plan, terminal.say
@@ -140,9 +148,11 @@ class Workload:
         scheduler = Scheduler(plan, backend, self._families, engine.foresight, engine.clock, self._items, self._own)
         if backend.costly_groups and EAGER in plan.modes:
             ops = list(dict.fromkeys((self._families[item.family], item.target) for item in self._items))
-            size = next((size for size in plan.world_sizes if size > 1), 1)  # a lone rank cannot send
+            # One for each backend: its fewest ranks past one, since a lone rank cannot send.
+            by_backend = {backend.at(size).name: size for size in sorted(plan.world_sizes, key=lambda n: (n > 1, -n))}
             deadline = time.time() + REFUSAL_SURVEY * (plan.budget or plan.limit or math.inf)
-            engine.run(survey_refusals(ops, size, backend, engine.foresight, deadline))
+            for size in by_backend.values():
+                engine.run(survey_refusals(ops, size, backend, engine.foresight, deadline))
         return scheduler
 
 

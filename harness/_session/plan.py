@@ -13,8 +13,9 @@ from packaging.version import Version
 from harness._backends import make_backend
 from harness._backends.base import Backend, Unusable
 from harness._errors import ConformError
-from harness._modes import MODES, uses_inductor
+from harness._modes import CUDA_GRAPHS, MODES, uses_inductor
 from harness._run.baseline import resolve_baseline
+from harness._run.builds import OLDEST
 from harness._run.environments import default_interpreter
 from harness._run.machine import compiler_problem
 from harness._run.probe import find_interpreter, probe, relevant_variables
@@ -24,7 +25,7 @@ from harness._store.reader import StoredRun
 from harness._userfile import read_python
 from harness._worker.wire import SECRET_VARIABLE
 
-OLDEST, NEWEST = (2, 8), (2, 16)
+NEWEST = (2, 16)
 _TIMEOUT_SECONDS = 10.0
 _BYTES_PER_PROCESS = 500 << 20
 
@@ -44,7 +45,7 @@ def make_plan(options: Options) -> Plan:
         if device != "cpu":  # then the probe loads torch, and the driver may as well do so meanwhile
             import_module("torch")
         facts = probing.result()
-    backend = make_backend(facts.pop("device_name"), options.backend)
+    backend = _backend(options, facts.pop("device_name"), facts["devices"] * options.nnodes)
     profile = PROFILES[options.profile]
     world_sizes = _world_sizes(options, backend, facts["devices"])
     notices = [*_release_notices(facts["torch"]), *backend.notices(facts["devices"] * options.nnodes)]
@@ -57,7 +58,7 @@ def make_plan(options: Options) -> Plan:
         "python": python,
         "device": backend.device,
         "backend": backend.name,
-        "label": backend.label,
+        "label": _label(backend, world_sizes),
         "variables": relevant_variables(),
     }
     return Plan(
@@ -84,6 +85,20 @@ def make_plan(options: Options) -> Plan:
     )
 
 
+def _backend(options: Options, device: str, devices: int) -> Backend:
+    """The doctor, CUDA graphs and a world that the user has sized are about the device's own backend."""
+    backend = make_backend(device, options.backend)
+    sized = options.world_sizes and 1 not in options.world_sizes
+    chosen = options.backend or options.doctor or sized or CUDA_GRAPHS in (options.modes or ())
+    return backend if chosen else backend.by_default(devices)
+
+
+def _label(backend: Backend, world_sizes: list[int]) -> str:
+    """It is in the headline, so it says what has exchanged no data."""
+    largest = {backend.at(size).label: size for size in world_sizes}
+    return " and ".join(f"{label} with one rank" if size == 1 else label for label, size in largest.items())
+
+
 def _preload(name: str | None) -> tuple[str, str] | None:
     return (read_python(Path(name)), str(Path(name).resolve())) if name else None
 
@@ -97,7 +112,7 @@ def _limit(options: Options) -> float | None:
 
 def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
     asked = options.world_sizes
-    default = (2,) if options.files or options.doctor else PROFILES[options.profile].world_sizes
+    default = (2,) if options.doctor else PROFILES[options.profile].world_sizes
     if options.nnodes > 1:
         if not (options.nproc_per_node and re.fullmatch(r".+:\d{1,5}", options.listen or "")):
             raise ConformError("--nnodes needs --nproc-per-node and --listen HOST:PORT; see docs/backends.md")
@@ -111,6 +126,8 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
         asked, devices = asked or [total], devices * options.nnodes
     elif options.listen or options.nproc_per_node:
         raise ConformError("--listen and --nproc-per-node are for several machines; add --nnodes, or leave them out")
+    if options.files and not asked:
+        asked = [backend.world_size_for_files(devices)]
     try:
         sizes = backend.world_sizes(default, asked, devices)
     except Unusable as error:

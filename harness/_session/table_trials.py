@@ -54,7 +54,8 @@ def _try_refusal(capability: Capability, fitting: Sequence[Subject], engine: Eng
     refused, returned = 0, []
     most = None if capability.always or not capability.traits else _MOST_OPERATIONS
     for subject in sorted(simplest.values(), key=_complexity)[:most]:
-        if engine.foresight.refusals.is_costly(subject) or not (judgement := engine.check(subject, EAGER)):
+        refusals = engine.foresight.refusals(subject.world_size)
+        if refusals.is_costly(subject) or not (judgement := engine.check(subject, EAGER)):
             continue
         if judgement.verdict == "unsupported":
             refused += judgement.reason == capability.reason

@@ -130,9 +130,9 @@ class Dossiers:
 
             names = () if self._plan.options.fix else subject.patch.fixes
             patches["conform_fixes"] = exported_module() + f"\napply({', '.join(map(repr, names))})\n"
-        release = self._plan.environment["torch"]
+        release, backend = self._plan.environment["torch"], self._backend.at(subject.world_size)
         common: dict[str, Any] = {
-            "title": f"{title} (torch {release}, {self._backend.label})",
+            "title": f"{title} (torch {release}, {backend.label})",
             "arguments": compile_arguments(failure.mode, subject.source.dynamic, not judgement.broke_graph, release),
             "tries": tries_for(hit_rate),
             "patches": patches,
@@ -140,12 +140,12 @@ class Dossiers:
             "config": as_code(self._executor.options.config(subject, failure.mode).items()),
         }
         if subject.source.training:
-            return training_repro(subject.source, self._backend, **common)
+            return training_repro(subject.source, backend, **common)
         ordered = judgement.verdict == "wrong" and not judgement.mismatches and subject.expected.in_step
         expected = self._executor.expected(subject).in_full
         if judgement.verdict == "unsupported":  # then the refusal is the fault
             expected = replace(expected, refusals=())
-        return repro_script(subject.source, expected, failure.mode, self._backend, ordered=ordered, **common)
+        return repro_script(subject.source, expected, failure.mode, backend, ordered=ordered, **common)
 
     def _ladder(self, diagnosis: Diagnosis, thorough: bool) -> list[Rung]:
         """Inductor is tried only if the run uses it: it may have no C++ compiler here."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from harness._backends import make_backend
 from harness._families.base import Family
 from harness._families.subject import Subject
 from harness._judge.errors import first_error
@@ -92,7 +93,7 @@ def draft_entry(
         cause="Not yet looked into.",
         basis="unspecified",
         ops=[subject.op],
-        backends=[plan.backend] if EAGER in modes else [],
+        backends=[make_backend(plan.device, plan.backend).at(subject.world_size).name] if EAGER in modes else [],
         seen_on=[release] if re.fullmatch(r"\d+\.\d+\.\d+", release) else [],
         modes=modes,
         verdicts=[f"wrong {symptom}" for symptom in sorted(judgement.symptoms)] or [judgement.verdict],

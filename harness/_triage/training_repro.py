@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness._backends.base import Backend
 from harness._program.forms import Source
-from harness._triage.repro import TEMPLATES, header, with_neighbours
+from harness._triage.repro import TEMPLATES, header, prepared
 
 _PACKAGE = Path(__file__).parent.parent / "_training"
 # Each after those that it imports.
@@ -34,4 +34,4 @@ def training_repro(
         config=config,
         measuring=re.sub(r"(?m)^from harness\..*\n", "", "\n".join(texts)),
     )
-    return header(title) + with_neighbours(source, folders) + main
+    return header(title) + prepared(source, folders, backend) + main

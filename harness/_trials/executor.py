@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, cast
 
@@ -10,7 +10,7 @@ from harness._backends.base import Backend
 from harness._errors import ConformError, TaskError
 from harness._families.subject import Subject
 from harness._judge.errors import first_error, full_text, headline
-from harness._judge.verdict import Judgement, judge, judge_error
+from harness._judge.verdict import Judgement, as_error, judge, judge_error
 from harness._modes import EAGER, compile_arguments, runs_needed, uses_inductor
 from harness._patterns import all_hold
 from harness._program.emit import is_imported
@@ -27,6 +27,7 @@ from harness._worker.wire import PEER_GONE, Patch, Request, Training
 # Unless it must be "sure", a first hang or crash stands, and "hasty" hardly waits for one. These are for
 # searches whose end result is confirmed.
 Rigour = Literal["sure", "once", "hasty"]
+OnCpu = Callable[[Subject, str, Judgement], object]  # whether the case fails in the same place with Gloo on the CPU
 
 _FIRST_PATIENCE = 2.0  # seconds; a suspected hang then gets the full timeout, on fresh workers
 _HASTY_PATIENCE = 0.8
@@ -39,8 +40,8 @@ _SHAPE_CHECK_FAILED = re.compile(r"fake tensor call|with fake tensors")
 
 
 class Executor:
-    def __init__(self, pool: Pool, backend: Backend, plan: Plan) -> None:
-        self.pool, self.backend = pool, backend
+    def __init__(self, pool: Pool, backend: Backend, plan: Plan, on_cpu: OnCpu | None = None) -> None:
+        self.pool, self.backend, self._on_cpu = pool, backend, on_cpu
         self._timeout, self._torch = plan.timeout, plan.environment["torch"]
         self.lapses = Lapses(plan.timeout)
         self.notices: list[str] = []
@@ -52,19 +53,21 @@ class Executor:
 
     def expected(self, subject: Subject) -> Expectation:
         """With the refusals that this backend is allowed."""
-        return replace(subject.expected, refusals=(*subject.expected.refusals, *self.tabled_refusals(*subject.traits)))
+        tabled = self.tabled_refusals(subject.world_size, *subject.traits)
+        return replace(subject.expected, refusals=(*subject.expected.refusals, *tabled))
 
-    def tabled_refusals(self, *calls: frozenset[str]) -> list[Refusal]:
+    def tabled_refusals(self, world_size: int, *calls: frozenset[str]) -> list[Refusal]:
         return [
             Refusal(capability.reason, capability.pattern)
-            for capability in self.backend.capabilities()
+            for capability in self.backend.at(world_size).capabilities()
             if capability.pattern and any(all_hold(capability.traits, traits) for traits in calls)
         ]
 
     def cannot_run(self, subject: Subject) -> str:
-        if subject.world_size > self.pool.capacity:
+        spare_ranks = self.pool.capacity - subject.world_size
+        if spare_ranks < 0 or (spare_ranks and self.backend.whole_world):
             return f"it needs {subject.world_size} ranks"
-        return next(filter(None, map(self.backend.cannot_run, subject.traits)), "")
+        return next(filter(None, map(self.backend.at(subject.world_size).cannot_run, subject.traits)), "")
 
     def has_function(self, name: str, world_size: int) -> bool:
         return not self._lacks(Source(_NOTHING, world_size, requires=(name,)), {})
@@ -98,15 +101,24 @@ class Executor:
     def trial(self, subject: Subject, mode: str, *, rigour: Rigour = "sure", reuse: bool = False) -> Judgement:
         """With `reuse`, the function compiled for the last subject serves again if its source is the same."""
         judgement = self._trial(subject, mode, rigour, reuse)
-        if not (subject.control and judgement.is_fault and rigour == "sure"):
-            return judgement
-        control = self._trial(replace(subject, source=subject.control), mode, "sure", False)
-        # Other values on plain tensors explain no error, and an error there explains no wrong values.
-        alike = control.is_fault and (control.verdict == "wrong") == (judgement.verdict == "wrong")
-        if not alike and (control.verdict != "unsupported" or control.tried):
+        if rigour != "sure" or not (plain := self._on_plain_tensors(subject, mode, judgement)):
             return judgement
         reason = "it fails on plain tensors too, or differs there from the driver's torch"
-        return Judgement("unsupported", control.message, reason=reason, tried=False)
+        return Judgement("unsupported", plain.message, reason=reason, tried=False)
+
+    def _on_plain_tensors(self, subject: Subject, mode: str, judgement: Judgement) -> Judgement | None:
+        """What explains the judgement, with nothing distributed. A step that raises also looks like a rejection."""
+        if subject.control and judgement.is_fault:
+            plain = self._trial(replace(subject, source=subject.control), mode, "sure", False)
+            # Other values on plain tensors explain no error, and an error there explains no wrong values.
+            alike = plain.is_fault and (plain.verdict == "wrong") == (judgement.verdict == "wrong")
+            return plain if alike or (plain.verdict == "unsupported" and not plain.tried) else None
+        stopped = judgement.verdict in ("error", "crash") or (judgement.is_right and subject.expected.must_reject)
+        if stopped and (steps := subject.plain_steps()):
+            alone = replace(subject, source=steps, expected=Expectation([[{}]] * subject.world_size), traits=())
+            plain = self._trial(alone, EAGER, "sure", False)
+            return plain if plain.verdict == ("crash" if judgement.verdict == "crash" else "error") else None
+        return None
 
     def _trial(self, subject: Subject, mode: str, rigour: Rigour, reuse: bool) -> Judgement:
         if reason := self.cannot_run(subject):
@@ -202,8 +214,12 @@ class Executor:
                     f"a C++ build failed during {subject.id}, so it was tried again on an empty compile cache"
                 )
                 continue
-            if outcome.oversized or outcome.uncompiled:
+            if outcome.oversized or outcome.uncompiled or (outcome.unrecorded and judgement.verdict == "unknown"):
                 return judgement
+            # A device that runs out of memory where the CPU raises too was asked for too much.
+            raised = first_error(outcome) if judgement.verdict == "unknown" and not source.path else None
+            if raised and self._on_cpu and self._on_cpu(subject, mode, as_error(raised, outcome)):
+                return as_error(raised, outcome)
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)
             if not suspect:
                 for doubt in doubts:

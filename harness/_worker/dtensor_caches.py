@@ -7,11 +7,10 @@ import sys
 from contextlib import suppress
 from operator import attrgetter
 
-import torch
+from harness.fixes._dtensor_caches import forget_choices
 
 _PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
-_CLEARERS = (  # each release has some of them
-    f"{_PROPAGATOR}.propagate_op_sharding.cache.cache_clear",
+_CLEARERS = (  # all threads share these, and each release has some of them
     f"{_PROPAGATOR}._propagate_tensor_meta_cached.cache_clear",
     f"{_PROPAGATOR}._propagate_tensor_meta.cache_clear",
     "_redistribute._gen_transform_infos.cache_clear",
@@ -22,7 +21,7 @@ _CLEARERS = (  # each release has some of them
 
 def clear_dtensor_caches() -> None:
     if package := sys.modules.get("torch.distributed.tensor"):
-        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
+        forget_choices()
         for clearer in _CLEARERS:
             with suppress(AttributeError):
                 attrgetter(clearer)(package)()

@@ -1,6 +1,5 @@
 """Runs one program's text on one rank and records what happened. It judges nothing."""
 
-import contextlib
 import functools
 import importlib.util
 import linecache
@@ -8,7 +7,6 @@ import os
 import pkgutil
 import resource
 import sys
-import threading
 import time
 import types
 from collections.abc import Collection, Iterable
@@ -23,6 +21,7 @@ from harness._program import prelude, shards
 from harness._program.emit import is_imported
 from harness._training.rank import compile_chosen
 from harness._worker import flight, heap, training, user_values, wire
+from harness._worker.counting import TALLY
 from harness._worker.dtensor_caches import clear_dtensor_caches
 from harness._worker.kernels import KernelBatches
 from harness._worker.patching import Patching
@@ -32,39 +31,8 @@ from harness._worker.user_lines import users_line
 from harness._worker.user_probes import PROBES, graph_breaks
 from harness._worker.watching import Watcher
 
-_counter = threading.local()
 _watcher, _batches = Watcher(), KernelBatches()  # one each, as there is one compiler in the process
 _MOST_COMPILES = 5  # a request may add three, and Dynamo gives up past eight
-
-
-def count_graph_runs() -> None:
-    """Count executions of compiled graphs, leaving torch.compile's backend as users get it."""
-    from torch._dynamo.output_graph import OutputGraph
-
-    compile_graph = OutputGraph.call_user_compiler
-
-    def counting(*args: Any, **kwargs: Any) -> Any:
-        _counter.compiles = getattr(_counter, "compiles", 0) + 1
-        graph = compile_graph(*args, **kwargs)
-
-        def run(*inputs: Any) -> Any:
-            _counter.graphs = getattr(_counter, "graphs", 0) + 1
-            return graph(*inputs)
-
-        return run
-
-    OutputGraph.call_user_compiler = counting  # type: ignore[method-assign]
-
-
-def count_cuda_graph_replays() -> None:
-    """Inductor goes without CUDA graphs where it cannot capture, and only logs that."""
-    replay = torch.cuda.CUDAGraph.replay
-
-    def counting(graph: torch.cuda.CUDAGraph) -> None:
-        _counter.replays = getattr(_counter, "replays", 0) + 1
-        replay(graph)
-
-    torch.cuda.CUDAGraph.replay = counting  # type: ignore[method-assign, assignment]
 
 
 def why_not_compiling() -> str:
@@ -94,13 +62,24 @@ class Runner:
         self._compiles = 0  # of the loaded program
         self._started = 0
         self._users_file = False
+        self._unrecorded: str | None = None  # why this group's record cannot be trusted, once that has been tried
 
-    def issued(self) -> list[Any] | None:
-        """The collectives of the current request. None where the backend keeps no record."""
-        with contextlib.suppress(Exception):
-            if self._backend.records_order:
-                return flight.issued(self._device, self._started, users_line if self._users_file else None)
-        return None
+    def issued(self) -> tuple[list[Any] | None, str]:
+        """The collectives of the current request, or else why they are not known. Some backends keep no record."""
+        if self._unrecorded or not self._backend.records_order:
+            return None, self._unrecorded or ""
+        try:
+            return flight.issued(self._device, self._started, users_line if self._users_file else None), ""
+        except Exception as error:
+            return None, f"the flight recorder cannot be read ({type(error).__name__}: {error})"
+
+    def _try_recorder(self) -> str:
+        """Ranks whose records are all empty would seem to agree."""
+        self._started = time.time_ns()
+        world: Any = dist.group.WORLD
+        world.allreduce([torch.ones(3, device=self._device)]).wait()
+        issued, problem = self.issued()
+        return problem or ("" if issued else "the flight recorder does not show an all-reduce that was made to try it")
 
     def run(self, request: wire.Request) -> wire.Reply:
         reply = wire.Reply(
@@ -112,13 +91,16 @@ class Runner:
             breaks=[],
             fired={},
             issued=None,
+            unrecorded="",
             error=None,
             unfinished_work=False,
             megabytes=0,
         )
+        if request["long"] and self._backend.records_order and self._unrecorded is None:
+            self._unrecorded = self._try_recorder()
         self._started, self._users_file = time.time_ns(), bool(request["path"])
-        _counter.compiles = _counter.replays = 0
-        heap.poison_new_memory(request["fill"] or (heap.POISON if request["long"] else 0))
+        (counts := TALLY.counts).clear()
+        heap.poison_new_memory(junk := request["fill"] or (heap.POISON if request["long"] else 0))
         pending = _pending_collectives()
         try:
             self._backend.once(lambda: self._patching.switch(request["patch"]))
@@ -136,21 +118,24 @@ class Runner:
             for _ in range(request["runs"]):
                 for arguments in scope["each_round"](self._rank, self._device):
                     self._backend.materialize()
-                    reply["status"], _counter.graphs = "raised", 0
+                    if junk:
+                        self._backend.poison_free_memory(self._device, junk)
+                    reply["status"], counts["graphs"] = "raised", 0
                     observe = functools.partial(scope["observe"], program, self._rank, self._device)
                     probe = functools.partial(PROBES[request["probe"]], observe, arguments)
                     reply["rounds"].append(self._record(probe, raw=bool(request["training"] or request["probe"])))
-                    reply["graphs"].append(_counter.graphs)
+                    reply["graphs"].append(counts["graphs"])
                     reply["status"] = "setup"
             reply["status"] = "returned"
         except (Exception, SystemExit, TooManyStrategies) as error:
             reply["error"], self._loaded = describe(error), None
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
-        reply["compiles"], reply["replays"] = _counter.compiles, _counter.replays
+        reply["compiles"], reply["replays"] = counts["compiles"], counts["replays"]
         reply["breaks"] = graph_breaks() if request["path"] and request["compile"] else []
-        self._compiles += _counter.compiles
+        self._compiles += counts["compiles"]
         reply["fired"] = _watcher.fired if request["watches"] and reply["status"] != "missing" else {}
-        reply["issued"] = self.issued() if request["long"] or request["path"] else None
+        if request["long"] or request["path"]:
+            reply["issued"], reply["unrecorded"] = self.issued()
         reply["unfinished_work"] = _pending_collectives() > pending
         reply["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         return reply
@@ -220,7 +205,7 @@ def _pending_collectives() -> int:
 
 
 def _execute(request: wire.Request, scope: dict[str, Any]) -> None:
-    text, path = request["text"], request["path"] or "case.py"
+    text, path = request["text"], request["path"] or wire.CASE_FILE
     linecache.cache[path] = len(text), None, text.splitlines(True), path
     exec(compile(text, path, "exec"), scope)
 

@@ -44,5 +44,9 @@ class Outcome:
         return any(reply["status"] == "uncompiled" for reply in self.replies.values())
 
     @property
+    def unrecorded(self) -> str:
+        return max((reply["unrecorded"] for reply in self.replies.values()), default="")
+
+    @property
     def oversized(self) -> bool:
         return any(reply["status"] == "oversized" for reply in self.replies.values())

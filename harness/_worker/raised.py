@@ -19,13 +19,16 @@ def describe(error: BaseException) -> wire.Raised:
     statement = (root_frames[-1].line or "") if root_frames else ""
     torchs_words = isinstance(root, RuntimeError) or statement.startswith(("raise ", "assert "))
     classes = {cls.__name__ for cls in type(error).__mro__}
+    function = functions[-1] if functions else "the program"
+    own_line = next((frame.lineno for frame in reversed(frames) if frame.filename == wire.CASE_FILE), 0)
     return {
         "type": type(error).__name__,
         "message": str(error)[:6000] or (frames[-1].line or ""),
         "where": f"{Path(inside[-1].filename).name}:{inside[-1].name}" if inside else "",
-        "origin": f"{type(root).__name__} in {functions[-1] if functions else 'the program'}",
+        "origin": f"{type(root).__name__} in {function}",
         "worded_by": "" if torchs_words else "{}.{}".format(*sys.version_info),
         "line": innermost(frames),
+        "step": f"{own_line}" if root is error else f"{own_line} {function}",
         "traceback": "".join(traceback.format_exception(error))[-6000:],
         "from_tracing": bool(classes & {"Unsupported", "UserError"}),
     }

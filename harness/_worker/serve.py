@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 import warnings
+from collections import Counter
 from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
@@ -22,8 +23,9 @@ from harness._backends.base import Backend
 from harness._program import prelude
 from harness._worker import flight, wire
 from harness._worker.activity import Activity
+from harness._worker.counting import TALLY, count_cuda_graph_replays, count_graph_runs
 from harness._worker.dtensor_caches import clear_dtensor_caches
-from harness._worker.execute import Runner, count_cuda_graph_replays, count_graph_runs, why_not_compiling
+from harness._worker.execute import Runner, why_not_compiling
 from harness._worker.patching import Patching
 from harness._worker.planning import PLANNING
 from harness._worker.probe import run_preload
@@ -42,11 +44,14 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
     # The graph caches are off. Should a program turn them on, it still finds nothing from an earlier worker.
     torch.compiler.config.cache_key_tag += secrets.token_hex(8)
     sys.path += setup["folders"]
+    exec(backend.preamble, {})
     if setup["preload"]:
         run_preload(*setup["preload"])
     patching = Patching()  # one for the process, whose ranks may be threads
 
     def serve_rank(own_rank: int) -> None:
+        if backend.processes(order["world_size"]) < order["world_size"]:
+            TALLY.counts = Counter()
         try:
             driver = wire.connect(address, secret)
             wire.send(driver, "worker", {"rank": own_rank, "generation": order["generation"]})
@@ -56,6 +61,11 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
         os._exit(1)
 
     backend.start_ranks(rank, order["world_size"], serve_rank)
+
+
+def _shown(stack: traceback.StackSummary) -> str:
+    line = innermost(stack)
+    return "".join(stack.format()[-12:]) + (f"{wire.USERS_LINE}{line}\n" if line else "")
 
 
 class _Rank:
@@ -149,25 +159,20 @@ class _Rank:
 
     def _beat(self) -> None:
         """Tell the driver when time goes to compiling, and where this rank is when it does not."""
-        stuck, activity = 0, Activity()
+        stuck, activity = 0, Activity(self._thread)
         while True:
             time.sleep(_BEAT_SECONDS)
             if not self._busy:
                 stuck = 0
                 continue
-            frame = sys._current_frames()[self._thread]
-            compiling = activity.is_compiling(frame) | PLANNING.has_advanced()
+            compiling = activity.is_compiling() | PLANNING.has_advanced()
             stuck = 0 if compiling else stuck + 1
-            stack = "".join(traceback.format_stack(frame)[-12:]) if stuck % 10 == 4 else ""
-            if stack and (line := innermost(traceback.extract_stack(frame))):
-                stack += f"{wire.USERS_LINE}{line}\n"
-            del frame
-            note = stack
+            note = stack = _shown(activity.stack()) if stuck % 10 == 4 else ""
             with contextlib.suppress(Exception):  # without this thread, every compile would look like a hang
                 if stack and self._backend.has_flight_recorder:
                     newest = pprint.pformat(flight.recorded(self._device)[-6:], compact=True, width=120)
                     note += f"Flight recorder, newest last:\n{newest}"
-            issued = runner.issued() if stuck % 10 == 2 and (runner := self._runner) else None
+            issued = runner.issued()[0] if stuck % 10 == 2 and (runner := self._runner) else None
             runner = None
             with self._sending:
                 if self._busy and issued is not None:

@@ -12,7 +12,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-_PACKAGES = ("torch", "torchgen", "functorch", "torch_xla")
+_PACKAGES = ("torch", "torchgen", "functorch", "torch_xla", "libtpu")
 
 
 def fingerprint() -> str:
@@ -48,6 +48,7 @@ def _facts() -> Iterator[bytes]:
             yield _digest(Path(file)).encode()
     for path in (path for folder in site.getsitepackages() for path in Path(folder).glob("*.pth")):
         yield from (line for line in path.read_bytes().splitlines() if line.startswith((b"import ", b"import\t")))
+    yield from filter(None, [os.environb.get(b"TPU_LIBRARY_PATH")])  # torch-xla loads it in place of libtpu
     yield from (each.value.encode() for each in metadata.entry_points(group="torch.backends"))
 
 

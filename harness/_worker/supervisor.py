@@ -66,7 +66,7 @@ def main(address: str) -> None:
 
     def work(order: dict[str, Any]) -> None:
         driver.close()
-        serve(address, secret, setup, backend, rank, order)
+        serve(address, secret, setup, backend.at(order["world_size"]), rank, order)
 
     child = _Child()
     with contextlib.suppress(EOFError, OSError):

@@ -7,6 +7,7 @@ import socket
 from multiprocessing.connection import Client, Connection
 from typing import Any, Literal, TypedDict
 
+CASE_FILE = "case.py"  # the file name of a drawn program
 SECRET_VARIABLE = "CONFORM_SECRET"
 MAX_RESULT_BYTES = 1 << 30  # from one rank in one round; the driver holds every rank's, twice
 REDISTRIBUTE, DECOMPOSITION = "redistribute", "decomposition"  # steps of DTensor that have no sharding rule
@@ -84,6 +85,7 @@ class Raised(TypedDict):
     origin: str  # the innermost exception of those that wrap each other, as "TYPE in FUNCTION"
     worded_by: str  # the version of Python, if its message may be the interpreter's and not torch's
     line: str  # the user's, as file:line
+    step: str  # the line of a drawn program, and for an error of the compiler's, the function that raised it
     traceback: str
     from_tracing: bool  # Dynamo gave up, so the program may still run with graph breaks
 
@@ -104,6 +106,7 @@ class Reply(TypedDict):
     breaks: list[str]  # of the graph, in a user's file
     fired: dict[str, Rewrite]  # by pass, for the compiled function that ran
     issued: list[Any] | None  # its collectives, if they were recorded
+    unrecorded: str  # why they were not, on a backend that should record them
     error: Raised | None
     unfinished_work: bool  # this request left collectives that nothing waited for
     megabytes: int

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness.fixes._dtensor_caches import forget_choices
 from harness.fixes._patching import Fix, Function, Patcher, UnexpectedTorch
 
 _aten = torch.ops.aten
@@ -25,11 +26,6 @@ def _propagator() -> Any:
     return _dtensors().DTensor._op_dispatcher.sharding_propagator
 
 
-def _forget_choices() -> None:
-    _propagator().propagate_op_sharding.cache.cache_clear()
-    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
-
-
 def _handle(patcher: Patcher, handlers: Mapping[Any, Function]) -> None:
     """DTensor calls `handler(op, arguments, keywords)` in place of its rule and the kernel."""
     for op, handler in handlers.items():
@@ -39,7 +35,7 @@ def _handle(patcher: Patcher, handlers: Mapping[Any, Function]) -> None:
 def _wrap_rule(patcher: Patcher, op: Any, call: Function) -> None:
     """Place the op by `call(rule, schema)`."""
     rules = _propagator().op_strategy_funcs
-    patcher.both_ways(_forget_choices)
+    patcher.both_ways(forget_choices)
     patcher.item(rules, op, functools.wraps(rules[op])(functools.partial(call, rules[op])))
 
 
@@ -106,7 +102,7 @@ def _install_logsumexp(patcher: Patcher) -> None:
         _wrap_rule(patcher, op, place)
         return
     rule = rules[op].func
-    patcher.both_ways(_forget_choices)
+    patcher.both_ways(forget_choices)
     patcher.attribute(rules[op], "func", lambda op, given, named: rule(op, given, {"keepdim": any(given[2:])}))
 
 
@@ -127,7 +123,7 @@ def _install_no_dims(patcher: Patcher) -> None:
         return rule(op, spelled_out(*given), named)
 
     one_dim_rules = getattr(_propagator(), "op_single_dim_strategy_funcs", {})
-    patcher.both_ways(_forget_choices)
+    patcher.both_ways(forget_choices)
     for op in (_aten.sum.dim_IntList, _aten.mean.dim, _aten.amax.default, _aten.amin.default):
         if shared := one_dim_rules.get(op):  # other ops have the same record
             rule = functools.wraps(shared.func)(functools.partial(place_on_one_dim, shared.func))
@@ -206,7 +202,7 @@ def _install_half_norms(patcher: Patcher) -> None:
 def _install_same_choice(patcher: Patcher) -> None:
     strategy = type(_propagator().decomp_strategy)
     listed = strategy._get_candidate_placements
-    patcher.both_ways(_forget_choices)
+    patcher.both_ways(forget_choices)
     patcher.attribute(strategy, "_get_candidate_placements", staticmethod(lambda op: sorted(listed(op), key=repr)))
 
 

@@ -18,6 +18,7 @@ _MODULES = (
     "_members",
     "_lowerings",
     "_autograd",
+    "_dtensor_caches",
     "_dtensor",
     "_pending",
     "_registry",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.compiler.config
@@ -69,8 +70,7 @@ def apply(*names: str) -> Report:
         patcher = _active[name] = Patcher()
         try:
             _FIXES[name].install(patcher)
-            # Inductor and AOTAutograd key their disk caches on this, so stock and fixed graphs never mix.
-            patcher.attribute(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+{name}")
+            _tag_caches(patcher, name)
         except UnexpectedTorch as error:
             _revert_to(before)
             raise UnexpectedTorch(f"cannot apply {name}: {error}; name the other fixes to go without it") from None
@@ -95,6 +95,15 @@ def applied(*names: str) -> Iterator[Report]:
         yield apply(*names)
     finally:
         _revert_to(before)
+
+
+def _tag_caches(patcher: Patcher, name: str) -> None:
+    """Inductor and AOTAutograd key their disk caches on this tag, so stock and fixed graphs never mix."""
+    config: Any = torch.compiler.config
+    tag = f"{config.cache_key_tag}+{name}"
+    patcher.attribute(config, "cache_key_tag", tag)
+    # From torch 2.12 an option that is set holds for one thread, and the others read its default.
+    patcher.attribute(config._config["cache_key_tag"], "default", tag)
 
 
 def _revert_to(count: int) -> None:

@@ -1,8 +1,10 @@
-"""Lets the CUDA backend's own code run without a GPU: CPU tensors for the device, nccl_rules.py for the transport.
+"""Lets the CUDA backend's own code run without a GPU: CPU tensors for the device, with a GPU's habits from
+cuda_habits.py, and nccl_rules.py for the transport unless the group is Gloo's.
 
 STANDIN_GPUS stand-in GPUs are visible. STANDIN_LOG names a file for the devices chosen and the groups made.
 """
 
+import functools
 import os
 import runpy
 from pathlib import Path
@@ -16,6 +18,15 @@ from harness._backends import cuda
 real_init, real_inspect = dist.init_process_group, cuda.Cuda.inspect
 
 
+def load(name):
+    return runpy.run_path(str(Path(__file__).with_name(name)), {"record": record})
+
+
+def record(event):
+    with Path(os.environ["STANDIN_LOG"]).open("a") as log:
+        log.write(event + "\n")
+
+
 def inspect(self):
     """torch itself asks these questions too, so they are answered yes only while the backend asks."""
     with (
@@ -27,9 +38,25 @@ def inspect(self):
         return real_inspect(self)
 
 
+@functools.cache
+def become_nccl():
+    dist.get_backend = lambda group=None: dist.Backend.NCCL
+    dist.ProcessGroupGloo.name = lambda self: "nccl"
+    return load("nccl_rules.py")
+
+
+@functools.cache
+def gather_as_on_cuda():
+    text = cuda.Cuda("gloo").preamble
+    exec(text.replace('"CUDA")', '"CPU")'), scope := {})
+    return scope
+
+
 def init_process_group(backend, **keywords):
-    assert backend == "nccl"
-    rules["state"]["generation"] += 1
+    if backend == "nccl":
+        become_nccl()["state"]["generation"] += 1
+    else:
+        gather_as_on_cuda()
     real_init("gloo", **keywords)
 
 
@@ -38,11 +65,10 @@ cuda.Cuda.device_type = "cpu"
 torch.cuda.nccl.version = lambda: (0, 0, 0)
 torch.cuda.device_count = lambda: int(os.environ.get("STANDIN_GPUS", "2"))
 if "RANK" in os.environ:
-    rules = runpy.run_path(str(Path(__file__).with_name("nccl_rules.py")))
-    torch.cuda.set_device = lambda index: rules["record"](f"set_device {index}")
-    torch.cuda.synchronize = rules["synchronize"]
+    load("backward_thread.py")
+    load("cuda_habits.py")
+    torch.cuda.set_device = lambda index: record(f"set_device {index}")
+    torch.cuda.synchronize = lambda: None
     dist.init_process_group = init_process_group
-    dist.get_backend = lambda group=None: dist.Backend.NCCL
-    dist.ProcessGroupGloo.name = lambda self: "nccl"
     # Dynamo takes a 0-d float64 tensor for a Python float, but only on the CPU.
     os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"

@@ -17,15 +17,10 @@ import torch.distributed as dist
 
 NO_SUCH_TYPE = os.environ.get("STANDIN_WORDING", "Input tensor data type is not supported for NCCL process group: ")
 OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-COMBINE = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
+COMBINE = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.fmin, "MAX": torch.fmax}
 library = torch.library.Library("c10d", "IMPL")
 state = {"open": False, "connected": set(), "generation": 0}
-in_flight = []
-
-
-def record(event):
-    with open(os.environ["STANDIN_LOG"], "a") as log:  # noqa: PTH123
-        log.write(event + "\n")
+in_flight, recorded = [], []
 
 
 class Peers:
@@ -40,11 +35,12 @@ class Peers:
             state["connected"].add(self.key)
             time.sleep(1)
             if self.rank == 0:
-                record("group world" if self.is_world else "group part")
+                record("group world" if self.is_world else "group part")  # noqa: F821  (the stand-in passes it)
 
     def exchange(self, name, *tensors):
         """Every rank's tensors, flat. Ranks that are in different calls wait for ever."""
         self.connect()
+        note(self.key[1], name, tensors)
         sent = pickle.dumps((name, [raw(t).view(torch.uint8).numpy().tobytes() if t.numel() else b"" for t in tensors]))
         lengths = torch.zeros(self.size, dtype=torch.int64)
         self.gloo._allgather_base(lengths, torch.tensor([len(sent)])).wait()
@@ -55,6 +51,14 @@ class Peers:
         while len(set(names)) > 1:
             time.sleep(1)
         return parts
+
+
+def note(group, name, tensors):
+    """For the flight recorder. An uneven gather is a broadcast from each rank, which all ranks record alike."""
+    kind = "coalesced" if name == "broadcasts" else name if isinstance(name, str) else name[0]
+    inputs = {"input_sizes": [list(t.shape) for t in tensors], "input_dtypes": [str(t.dtype) for t in tensors]}
+    entry = {"process_group": (group, ""), "profiling_name": f"nccl:{kind}", "time_created_ns": time.time_ns()}
+    recorded[:] = [*recorded[-511:], entry | inputs]
 
 
 def raw(tensor):
@@ -197,6 +201,16 @@ def gather_flat(peers, output, input):
         write(output, b"".join(sent for (sent,) in parts))
         if os.environ.get("STANDIN_SPOILS") == "all_gather" and not input.is_contiguous():
             raw(output)[-1] += 1
+        if os.environ.get("STANDIN_SPOILS") == "stale":
+            read_too_early(raw(output).view(torch.uint8))
+
+
+def read_too_early(result):
+    """From the second time on, the result is read from a reused block before it is written there."""
+    block, right = torch.standin_block[: len(result)], result.clone()
+    if state.get("written"):
+        result.copy_(block)
+    state["written"] = block.copy_(right) is block
 
 
 @kernel
@@ -320,3 +334,5 @@ def recv_(peers, tensors, peer, *_):
 
 
 dist.batch_isend_irecv = in_nccl_group(dist.batch_isend_irecv)
+torch.cuda.synchronize = synchronize
+torch._C._distributed_c10d._dump_nccl_trace = lambda **_: pickle.dumps({"entries": recorded})

@@ -20,6 +20,7 @@ from harness._families.stored import Own, check_dtype, check_shape, check_world_
 from harness._families.subject import Subject
 from harness._program.emit import emit
 from harness._program.evaluate import evaluate, expectation
+from harness._program.plain import plain_steps
 from harness._program.traits import call_traits, dtype_traits, option_trait, size_traits, traits
 
 _MOST_MISSES = 6  # variants in a row that need another function; then its source depends on what is varied
@@ -50,7 +51,10 @@ class Collectives(Family[Case]):
         common = _option_traits(case) | dtype_traits(case.dtype)
         found = [each | common for each in traits(program, states, source, main)]
         op, expected = case.calls[-1].op, expectation(program, states)
-        return Subject(self.name, case, case.to_json(), op, source, expected, found, case.dtype, *reach(built, found))
+        subject = Subject(
+            self.name, case, case.to_json(), op, source, expected, found, case.dtype, *reach(built, found)
+        )
+        return replace(subject, plain_steps=partial(plain_steps, program, states[0]))
 
     def smaller(self, case: Case) -> Sequence[Case]:
         return list(edits.removals(case))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ from harness._program.emit import emit
 from harness._program.evaluate import expectation
 from harness._program.graph import Program
 from harness._program.nodes import Inapplicable
+from harness._program.plain import plain_steps
 from harness._program.traits import dtype_traits, traits
 
 _ADAPTER = TypeAdapter(Flow)
@@ -83,7 +85,8 @@ class Dataflow(Family[Flow]):
         ]
         expected = replace(expectation(program, states), in_step=True)
         spec, dtype = _ADAPTER.dump_python(case, mode="json", exclude_defaults=True), assemblies[0].dtype(0)
-        return Subject(self.name, case, spec, self.name, source, expected, found, dtype)
+        steps = partial(plain_steps, program, states[0])
+        return Subject(self.name, case, spec, self.name, source, expected, found, dtype, plain_steps=steps)
 
     def vetted(self, case: Flow, own: Own) -> Flow:
         """A call's other options only pick among the values on offer, and so do the passes."""
