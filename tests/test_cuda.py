@@ -170,7 +170,9 @@ def test_an_error_in_cudas_words_has_the_name_that_it_has_on_the_cpu(engine, dte
 
 @pytest.mark.slow
 def test_what_fails_only_on_the_device_or_in_another_step_gets_no_such_name(engine, dtensors, family, spoiled):
-    spoiled("def no(*_): raise RuntimeError('no')\ntorch.distributed.nn.functional.all_reduce = torch.Tensor.cos = no")
+    spoiled(
+        "def no(*_, **__): raise RuntimeError('no')\ntorch.distributed.nn.functional.all_reduce = torch.Tensor.cos = no"
+    )
     early = replace(
         ENTRIES["dtensor-empty-shard"].witness.calls[0],
         code="z = hasattr(x0, 'placements') and x0.cos()\ntorch.amax(x0)",
@@ -180,7 +182,7 @@ def test_what_fails_only_on_the_device_or_in_another_step_gets_no_such_name(engi
         family.subject(Case((Call("nn.all_reduce"),))),
     )
     assert [named(engine, subject) for subject in subjects] == [("RuntimeError: no", None)] * 2
-    spoiled("def no(*_): raise RuntimeError('CUDA out of memory')\nfuncol.all_reduce = no")
+    spoiled("def no(*_, **__): raise RuntimeError('CUDA out of memory')\nfuncol.all_reduce = no")
     assert engine.executor.trial(family.subject(Case((Call("funcol.all_reduce"),))), "eager").verdict == "unknown"
 
 

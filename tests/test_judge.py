@@ -21,12 +21,21 @@ def refusing(subject, pattern):
     return replace(subject.expected, refusals=(Refusal("why", pattern),))
 
 
-def outcome(subject, change=lambda tensor: tensor, graphs=1):
+def outcome(subject, change=lambda tensor: tensor, graphs=1, gave_up=""):
     replies = {}
     for rank, (expected,) in enumerate(subject.expected.values):
         seen = {name: pack(*_snapshot(change(e.value.clone()) if rank else e.value)) for name, e in expected.items()}
-        replies[rank] = {"status": "returned", "rounds": [seen], "graphs": [graphs], "error": None}
+        replies[rank] = {"status": "returned", "rounds": [seen], "graphs": [graphs], "error": None, "gave_up": gave_up}
     return Outcome(replies)
+
+
+@pytest.mark.parametrize(
+    ("gave_up", "verdict", "is_fault"),
+    [("", "unknown", False), ("strided", "graph-break", False), ("oops", "graph-break", True)],
+)
+def test_right_values_with_no_graph_go_by_what_dynamo_could_not_trace(subject, gave_up, verdict, is_fault):
+    judgement = judge(refusing(subject, "strided"), outcome(subject, graphs=0, gave_up=gave_up), needs_graph=True)
+    assert (judgement.verdict, judgement.is_fault) == (verdict, is_fault)
 
 
 def test_a_mismatch_names_rank_tensor_index_and_values(subject):

@@ -128,6 +128,10 @@ def judge(expected: Expectation, outcome: Outcome, *, needs_graph: bool) -> Judg
             "unknown", f"the values are right, but their order is unchecked: {unrecorded}", outcome=outcome
         )
     if needs_graph and not all_graphs_ran:
+        # A drawn program that breaks its graph on purpose lets Dynamo give up on all of it in silence.
+        if expected.from_oracle and (why := max(reply["gave_up"] for reply in replies.values())):
+            claimed = not any(re.search(refusal.pattern, why) for refusal in expected.refusals)
+            return Judgement("graph-break", why.partition("\n")[0], why, claimed=claimed, outcome=outcome)
         return Judgement("unknown", "the result is right, but no compiled graph ran", outcome=outcome)
     return Judgement("pass", outcome=outcome)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 from harness._backends.base import Backend
 from harness._program import prelude, shards
@@ -47,6 +48,12 @@ def why_not_compiling() -> str:
     if eval_frame._stance.backend is not None or eval_frame._stance.stance not in ("default", "fail_on_recompile"):
         return "torch.compiler.set_stance"
     return ""
+
+
+def why_untraced() -> str:
+    """The first thing that Dynamo could not trace, a break that the program asks for aside."""
+    reasons = (*counters["unimplemented"], *counters["graph_break"])
+    return next((reason for reason in reasons if "graph_break()" not in reason.partition("\n")[0]), "")
 
 
 class _TooLarge(Exception):
@@ -89,6 +96,7 @@ class Runner:
             replays=0,
             compiles=0,
             breaks=[],
+            gave_up="",
             fired={},
             issued=None,
             unrecorded="",
@@ -132,6 +140,7 @@ class Runner:
             reply["status"] = "oversized" if isinstance(error, _TooLarge) else reply["status"]
         reply["compiles"], reply["replays"] = counts["compiles"], counts["replays"]
         reply["breaks"] = graph_breaks() if request["path"] and request["compile"] else []
+        reply["gave_up"] = why_untraced() if request["compile"] and 0 in reply["graphs"] else ""
         self._compiles += counts["compiles"]
         reply["fired"] = _watcher.fired if request["watches"] and reply["status"] != "missing" else {}
         if request["long"] or request["path"]:
@@ -156,6 +165,7 @@ class Runner:
         _batches.switch(request["long"] and bool(request["watches"]))
         if request["compile"]:
             self._backend.once(torch.compiler.reset)  # Dynamo gives up on a function after a few recompiles
+            counters.clear()
         name, path = f"conform_case_{self._rank}", request["path"]
         module = sys.modules[name] = types.ModuleType(name)
         scope = vars(module)

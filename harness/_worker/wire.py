@@ -104,6 +104,7 @@ class Reply(TypedDict):
     replays: int  # of CUDA graphs
     compiles: int
     breaks: list[str]  # of the graph, in a user's file
+    gave_up: str  # what Dynamo could not trace, if no graph ran
     fired: dict[str, Rewrite]  # by pass, for the compiled function that ran
     issued: list[Any] | None  # its collectives, if they were recorded
     unrecorded: str  # why they were not, on a backend that should record them
