@@ -6,11 +6,13 @@ BOOTSTRAP ?= python3
 WHEELS ?= wheels
 BIN := .venv/bin
 READY := .venv/ready
+# It holds the folder of the development tools.
 TOOLS := .venv/tools
 SETUP := -m harness._run.bootstrap
+DEV = $$(cat $(TOOLS))
 CONFORM := $(BIN)/conform
 # A test mostly waits for one process at a time, so two files share two cores well. A file's tests share its runs.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST = $(DEV)/pytest -n 2 --dist loadfile
 GOALS := $(or $(MAKECMDGOALS),conform)
 
 # Prints the activated environment's interpreter if it has the module $(1), and fails if not. The folder $(2) is passed over.
@@ -19,8 +21,9 @@ active = for prefix in "$$VIRTUAL_ENV" "$$CONDA_PREFIX"; do \
 	"$$prefix/bin/python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("$(1)"))' 2>/dev/null && \
 	echo "$$prefix/bin/python" && break; done
 
-# Prints the user's own interpreter that has torch, as a GPU container's has, and fails if there is none.
-own = { $(call active,torch,.venv) || $(BOOTSTRAP) $(SETUP) python $(DEVICE) 2>/dev/null; }
+# Prints the machine's interpreter if it has a torch for the device, as a GPU container's has, and fails if not.
+machines = $(BOOTSTRAP) $(SETUP) python $(DEVICE) 2>/dev/null
+own = { $(call active,torch,.venv) || $(machines); }
 
 # Prints the interpreter under test. With nothing chosen, conform takes .venv's.
 ifneq ($(PYTHON),)
@@ -30,9 +33,9 @@ UNDER_TEST = $(CONFORM) env '$(TORCH)' --device $(DEVICE)
 else ifeq ($(DEVICE),cuda)
 UNDER_TEST = $(own) || $(CONFORM) env --device cuda
 else ifneq ($(filter xla tpu,$(DEVICE)),)
-UNDER_TEST = $(call active,torch_xla) || $(CONFORM) env --device $(DEVICE)
+UNDER_TEST = $(call active,torch_xla) || $(machines) || $(CONFORM) env --device $(DEVICE)
 else
-UNDER_TEST = $(own) || true
+UNDER_TEST = $(if $(filter conform,$@),$(own) ||) true
 endif
 FLAGS = --device $(DEVICE) --profile $(PROFILE) $(if $(filter-out 0 no false,$(FIX)),--fix) \
 	$(if $(BASELINE),--baseline '$(BASELINE)') $(ARGS)
@@ -58,8 +61,7 @@ $(READY): pyproject.toml
 	@touch $@
 
 $(TOOLS): $(READY)
-	@$(BIN)/python $(SETUP) tools
-	@touch $@
+	@$(BIN)/python $(SETUP) tools $@
 
 # Before anything is fetched. A torch of the user's own is left to say what it lacks: it may drive another maker's GPU.
 ifeq ($(DEVICE),cuda)
@@ -78,10 +80,10 @@ test-slow: $(TOOLS)
 	CONFORM_PYTHON=$$python CONFORM_XLA_PYTHON=$$xla $(PYTEST) -m slow $(ARGS)
 
 lint: $(TOOLS)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports --no-cache
 
 nightly: $(READY)
 	$(CONFORM) matrix $(MATRIX) $(ARGS)
@@ -99,25 +101,25 @@ upgrade: $(READY)
 	$(CONFORM) diff $$out/old $$out/new --out $$out
 
 mutants: $(TOOLS)
-	$(BIN)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
-	$(BIN)/python benchmarks/beneath.py
-	$(BIN)/python benchmarks/training.py mistakes
-	$(BIN)/python benchmarks/training.py alarms
+	$(DEV)/python benchmarks/mutants.py --profile $(PROFILE) $(ARGS)
+	$(DEV)/python benchmarks/beneath.py
+	$(DEV)/python benchmarks/training.py mistakes
+	$(DEV)/python benchmarks/training.py alarms
 
 bench: $(TOOLS)
-	$(BIN)/python benchmarks/throughput.py $(ARGS)
-	$(BIN)/python benchmarks/drawn.py
-	$(BIN)/python benchmarks/report_size.py
-	$(BIN)/python benchmarks/training.py speed
+	$(DEV)/python benchmarks/throughput.py $(ARGS)
+	$(DEV)/python benchmarks/drawn.py
+	$(DEV)/python benchmarks/report_size.py
+	$(DEV)/python benchmarks/training.py speed
 
 first-find: $(TOOLS)
-	$(BIN)/python benchmarks/first_find.py $(RUNS)
+	$(DEV)/python benchmarks/first_find.py $(RUNS)
 
 selected: $(TOOLS)
-	$(BIN)/python benchmarks/selected.py $(or $(RUNS),reports/latest)
+	$(DEV)/python benchmarks/selected.py $(or $(RUNS),reports/latest)
 
 soak: $(TOOLS)
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(DEV)/python benchmarks/soak.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m harness._known.findings_doc > docs/findings.md

@@ -78,7 +78,7 @@ class Options:
     cases: str | None = None
     known: str | None = None
     cases_from: str | None = None
-    carry: str | None = None
+    carry: list[str] | None = None
     own_files: list[str] | None = None  # that stand for those of stored cases
     out: str | None = None
     shard: list[int] | None = None

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from harness._backends import make_backend
 from harness._families.collective.case import Call, Case
 from harness._families.dataflow.flow import Flow, Part
 from harness._known.entries import load_known
+from harness._program import prelude
 from harness._program.forms import Expectation, Source
+from harness._search.draws import space_on, stream
 from harness._triage.repro import repro_script
 from harness._trials.failure import Failure
 from harness._worker import counting
@@ -103,6 +106,19 @@ def test_a_step_that_the_device_cannot_compute_is_no_finding(engine, dataflow, d
     assert engine.executor.trial(dataflow.subject(Flow(parts)), "eager").verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("name", "op"), [("dataflow", "dataflow"), ("family", "dist.all_gather"), ("family", "nn.reduce")]
+)
+def test_the_steps_of_drawn_cases_all_run_alone_on_the_cpu(name, op, request):
+    """Any that did not would pass for a limit of the device."""
+    space, ran = space_on(make_backend("cpu", None), op, 2, ["funcol.all_reduce"]), 0
+    for subject in islice(stream(request.getfixturevalue(name).cases(space), op), 40):
+        if steps := subject.plain_steps():
+            exec(steps.text, scope := dict(vars(prelude)))
+            ran += scope["observe"](None, 0, "cpu") == {}
+    assert ran > 10
+
+
 def test_a_step_that_raises_is_no_rejection_and_excuses_no_other_error(engine, family, spoiled):
     def verdicts():
         cases = (
@@ -116,6 +132,10 @@ def test_a_step_that_raises_is_no_rejection_and_excuses_no_other_error(engine, f
     assert verdicts() == ["unsupported", "unsupported"]
     spoiled("dist.all_gather_into_tensor, torch.Tensor.__mul__ = torch.Tensor.__mul__, torch.kept")
     assert verdicts()[0] == "error"
+    spoiled("def no(*_): raise RuntimeError('no such step')\ntorch.Tensor.add_ = no")
+    early = Case((Call("dist.all_gather_into_tensor", options={"after": "in_place"}),))
+    spoiled("dist.all_gather_into_tensor = lambda *_, **__: 1 / 0")
+    assert engine.executor.trial(family.subject(early), "eager").verdict == "error"
 
 
 def test_cudnn_computes_in_float32_unless_the_user_says_otherwise(engine):
@@ -126,6 +146,14 @@ def test_cudnn_computes_in_float32_unless_the_user_says_otherwise(engine):
         Source(text, 2, path="/mine.py"), Expectation([[{}]] * 2), "eager", engine.executor.backend, **common
     )
     assert 0 < script.index("__future__") < script.index("allow_tf32 = torch") < script.index("allow_tf32 = True")
+
+
+def test_a_file_may_set_the_precision_in_the_newer_way(engine):
+    text = "import torch\ntorch.backends.fp32_precision = 'tf32'\n" + PROGRAM.format(
+        hook="torch.backends.cudnn.allow_tf32"
+    )
+    assert seen(engine.executor.run_once(Source(text, 2, path="/mine.py"), 20)) == "True"
+    engine.executor.pool.refresh()
 
 
 def test_a_block_that_held_the_right_answer_no_longer_does(engine, dataflow, spoiled):
@@ -182,12 +210,19 @@ def test_what_fails_only_on_the_device_or_in_another_step_gets_no_such_name(engi
         family.subject(Case((Call("nn.all_reduce"),))),
     )
     assert [named(engine, subject) for subject in subjects] == [("RuntimeError: no", None)] * 2
-    spoiled("def no(*_, **__): raise RuntimeError('CUDA out of memory')\nfuncol.all_reduce = no")
-    assert engine.executor.trial(family.subject(Case((Call("funcol.all_reduce"),))), "eager").verdict == "unknown"
+
+
+@pytest.mark.slow
+def test_a_device_that_lacks_memory_for_a_right_case_is_no_finding(engine, family):
+    subject = family.subject(Case((Call("funcol.all_reduce"),)))
+    full = "def program(*_): raise RuntimeError('CUDA out of memory')"
+    source = replace(subject.source, text=f"{subject.source.text}if hasattr(torch, 'standin_block'): exec({full!r})")
+    assert engine.executor.trial(replace(subject, source=source), "eager").verdict == "unknown"
 
 
 def test_one_gpu_has_nccl_for_one_rank_and_gloo_for_two():
     alone = make_backend("cuda", None).by_default(1)
     assert [alone.at(size).name for size in alone.world_sizes((2, 3), None, 1)] == ["nccl", "gloo"]
+    assert [each.has_mode("inductor_cudagraphs") for each in (alone, alone.at(1), alone.at(2))] == [True, True, False]
     assert make_backend("cuda", alone.name).at(2).name == "gloo"
     assert make_backend("cuda", None).by_default(2).at(2).name == "nccl"

@@ -5,6 +5,7 @@ import pytest
 
 from conftest import ROOT, conform, stored_run
 from harness import ConformError, fixes
+from harness._backends import make_backend
 from harness._families.collective.case import Call, Case
 from harness._judge.compare import Mismatch
 from harness._judge.verdict import Judgement
@@ -146,7 +147,12 @@ def test_an_example_goes_to_its_own_entry(family):
     subject = family.subject(STEPPED.witness)
     wrong = Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", "")])
     twin = STEPPED.model_copy(update={"id": "twin", "witness": Case((Call("dist.reduce"),))})
-    assert Matcher(None, {family.name: family}).described(Failure(subject, "eager", wrong), [twin, STEPPED]) is STEPPED
+    assert (
+        Matcher(SimpleNamespace(backend=make_backend("cpu", None)), {family.name: family}).described(
+            Failure(subject, "eager", wrong), [twin, STEPPED]
+        )
+        is STEPPED
+    )
 
 
 @pytest.mark.parametrize(
@@ -164,7 +170,7 @@ def test_wrong_values_name_no_later_error(family, aspect, known):
     subject = family.subject(Case((Call("dist.all_reduce", (3,), {"layout": "stepped", "after": "add"}),)))
     bare = Judgement("wrong", mismatches=[Mismatch(0, 0, "x", "result", "", aspect)])
     matcher, entry = (
-        Matcher(SimpleNamespace(trial=lambda *_: bare), {family.name: family}),
+        Matcher(SimpleNamespace(backend=make_backend("cpu", None), trial=lambda *_: bare), {family.name: family}),
         STEPPED.model_copy(update={"fix": ""}),
     )
     assert (matcher.name(Failure(subject, "eager", Judgement("error")), [entry]) is entry) == known

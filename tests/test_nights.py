@@ -29,11 +29,14 @@ def night(tmp_path, monkeypatch):
         def conform_run(command, **_):
             given = dict(flag.split("=", 1) for flag in command if "=" in flag)
             out, fate = Path(given["--out"]), fates.get("old" if "2.8.0" in given["--out"] else "new", "pass")
-            carried.append(given.get("--carry"))
+            carried.append(" ".join(flag.removeprefix("--carry=") for flag in command if flag.startswith("--carry=")))
             if fate == "night killed":
                 raise KeyboardInterrupt
-            stored = make_run(out, {"a": "pass" if fate == "run killed" else fate}, "known")
-            if fate == "run killed":
+            verdict, state = {"run killed": ("pass", "known"), "killed after a find": ("wrong", "new")}.get(
+                fate, (fate, "known")
+            )
+            stored = make_run(out, {"a": verdict}, state)
+            if "killed" in fate:
                 (out / "run.json").write_text(stored.run.model_dump_json(exclude={"status", "exit_code"}))
                 (out / "report.html").unlink()
             return subprocess.CompletedProcess(command, 0, stderr="")
@@ -71,6 +74,12 @@ def test_a_night_says_for_which_rows_it_has_no_history(night):
     assert "History is missing for cpu-2.9.0:" in summary(first.folder)
     assert "History is missing for cpu-2.8.0:" in summary(second.folder)
     assert "History" not in summary(third.folder)
+
+
+def test_what_a_killed_run_found_is_carried_and_not_pruned(night):
+    good, killed = night(head="keep = 1"), night(head="keep = 1", old="killed after a find")
+    night("--only", "*2.9.0", head="keep = 1")
+    assert night(head="keep = 1").carried[0] == f"{killed.folder}/cpu-2.8.0 {good.folder}/cpu-2.8.0"
 
 
 def test_a_killed_run_is_broken_and_has_a_report(night):

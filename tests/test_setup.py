@@ -162,9 +162,15 @@ def test_an_environment_of_an_earlier_conform_is_kept(name, stamp, device, isola
 
 @pytest.mark.parametrize("cuda", [None, "13.0"])
 def test_our_own_torch_serves_cuda_only_if_it_is_built_for_it(cuda, usual, tmp_path, monkeypatch):
-    publish(tmp_path / "own", "torch", OTHER, {"torch/version.py": f"__version__, cuda = {OTHER!r}, {cuda!r}"})
+    publish(
+        tmp_path / "own",
+        "torch",
+        OTHER,
+        {"torch/__init__.py": "", "torch/version.py": f"__version__, cuda = {OTHER!r}, {cuda!r}"},
+    )
     shutil.unpack_archive(next(tmp_path.glob("own/torch/*.whl")), tmp_path / "site", "zip")
     monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.delitem(sys.modules, "torch")
     assert interpreter_for(OTHER, "cpu") == sys.executable
     built = tmp_path / f"cache/envs/torch-{OTHER}/bin/python"
     assert interpreter_for(OTHER, "cuda") == (sys.executable if cuda else str(built))
@@ -255,6 +261,37 @@ def test_a_control_that_cannot_be_fetched_is_noticed_at_once(cached, answers, to
     entries = [entry for entry in load_known(ROOT / "cases/known.toml") if OTHER in entry.seen_on]
     assert any("No control build can be fetched" in each for each in control_notices(plan, entries)) == told
     assert not control_notices(replace(plan, baseline="none"), entries)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/usr/bin/python3").exists(), reason="needs the system's Python")
+def test_set_up_borrows_from_the_systems_python_whatever_pips_settings(usual, tmp_path):
+    """Debian's has a layout of its own. The project here is a wheel's worth of metadata, with no build."""
+    (torch := tmp_path / "site/torch").mkdir(parents=True)
+    (torch / "__init__.py").touch()
+    (torch / "version.py").write_text("__version__ = '2.11.0'")
+    shutil.unpack_archive(next(usual.glob("pip/*.whl")), torch.parent, "zip")
+    publish(tmp_path / "own", "collective-conform", "1")
+    publish(usual, "uv", "1")
+    (tmp_path / "backend.py").write_text(
+        "import glob, os, shutil\n"
+        "def build_editable(folder, *_, **__):\n"
+        "    return os.path.basename(shutil.copy(*glob.glob('own/*/*.whl'), folder))\n"
+    )
+    (tmp_path / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    )
+    env = os.environ | {"PYTHONPATH": f"{torch.parent}:{ROOT}", "PIP_PREFIX": str(tmp_path / "theirs"), "PIP_USER": "1"}
+    done = subprocess.run(
+        ["/usr/bin/python3", "-m", "harness._run.bootstrap", "driver", "none"],
+        cwd=tmp_path,
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    installed = {path.name.partition("-")[0] for path in tmp_path.glob(".venv/lib/*/site-packages/*")}
+    assert installed == {"borrowed.pth", "collective_conform", "uv"}, done.stderr
+    assert not (tmp_path / "theirs").exists()
 
 
 def test_make_gates_a_build_with_one_command(make):

@@ -123,7 +123,7 @@ class Night:
         self.workflows, self.folder, self.caches = workflows, root / f"run-{number}", root / "caches"
         self.artifacts = self.folder / "artifacts"
         self.context = {"always()": True, "github.run_id": number, "github.run_attempt": 1, "github.token": "token"}
-        self.context |= {"vars.CONFORM_CUDA": cuda, "vars.CONFORM_TPU": ""}
+        self.context |= {"vars.CONFORM_CUDA": cuda, "vars.CONFORM_TPU": "", "runner.environment": "github-hosted"}
 
     def rows(self, row, death=""):
         caller = self.workflows["nightly"]["cuda" if row == "cuda" else "hosted"]

@@ -6,7 +6,6 @@ on:
 permissions:
   contents: read
   actions: read # for the artifacts of earlier nights
-concurrency: nightly
 jobs:
   hosted:
     strategy:

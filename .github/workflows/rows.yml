@@ -9,9 +9,11 @@ jobs:
   run:
     runs-on: ${{ fromJSON(inputs.runner) }}
     timeout-minutes: 240
+    concurrency: nightly-${{ inputs.name }} # for each job, so that a runner which is offline holds up no other row
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+      - if: runner.environment == 'github-hosted'
+        uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.11"
       # Earlier nights: the diff, the trend and the findings to replay come from here.
@@ -21,7 +23,7 @@ jobs:
           key: nights-${{ inputs.name }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: nights-${{ inputs.name }}-
       # The cache may have been evicted, or have missed a night.
-      - run: python .github/earlier_nights.py "rows-$NAME" reports/nightly
+      - run: python3 .github/earlier_nights.py "rows-$NAME" reports/nightly
         env:
           NAME: ${{ inputs.name }}
           GITHUB_TOKEN: ${{ github.token }}

@@ -80,7 +80,6 @@ class Backend:
     has_flight_recorder = False  # that says how far each collective got
     warm_up_error = ""  # why Inductor cannot compile in this process
     reuses_graphs = True  # other data and sizes through a compiled graph are cheap
-    preamble = ""  # code that workers and repros run before any of the user's, which may so undo it
     set_up_failure = ""  # in a dead worker's log, it blames the way that ranks are run here and not torch
 
     def __init__(self, name: str | None) -> None:
@@ -90,7 +89,19 @@ class Backend:
         """The one that runs a case of so many ranks."""
         return self
 
+    @property
+    def preamble(self) -> str:
+        """Code that workers and repros run before any of the user's, which may so undo it."""
+        return ""
+
+    def give_way(self, users_code: str) -> str:
+        """Code that takes back those parts of the preamble that would be in the way of this."""
+        return ""
+
     # In the driver.
+
+    def has_mode(self, mode: str) -> bool:
+        return mode in (*self.modes, *self.nightly_modes, *self.ladder)
 
     def by_default(self, devices: int) -> "Backend":
         """What runs in its place, if the user has chosen nothing."""

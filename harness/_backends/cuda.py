@@ -39,6 +39,12 @@ GLOO_ON_CUDA = (
         _GLOO,
     ),
 )
+# Allowances are measured in the dtype's own precision. By default cuDNN and cuBLAS compute in less.
+_FULL_PRECISION = (
+    "import torch; torch.backends.cudnn.allow_tf32 = "
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = "
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"
+)
 _SPARE_BLOCKS = (1 << 20, 32 << 20)  # bytes, so that the allocator's small and large pools both have a block to fill
 
 
@@ -48,12 +54,6 @@ class Cuda(Backend):
     nightly_modes: tuple[str, ...] = ("inductor_reorder", "inductor_cudagraphs")
     slowness = 4.0  # a group's first call sets up its communicator
     costly_groups = True  # a communicator takes seconds, and so does a new worker's start on its GPU
-    # Allowances are measured in the dtype's own precision. By default cuDNN and cuBLAS compute in less.
-    preamble = (
-        "import torch; torch.backends.cudnn.allow_tf32 = "
-        "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = "
-        "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False"
-    )
 
     def __init__(self, name: str | None) -> None:
         super().__init__(name)
@@ -63,8 +63,15 @@ class Cuda(Backend):
             self.dtypes = (*COMMON_DTYPES, "int16", "float8_e4m3fn", "float8_e5m2")
         else:
             self.nightly_modes = ("inductor_reorder",)  # only NCCL can be captured in a CUDA graph
-        if self.name == "gloo":
-            self.preamble += "\n" + Path(__file__).with_name("gloo_gathers.py").read_text()
+
+    @property
+    def preamble(self) -> str:
+        gloos = [Path(__file__).with_name("gloo_on_cuda.py").read_text()] if self.name == "gloo" else []
+        return "\n".join([_FULL_PRECISION, *gloos])
+
+    def give_way(self, users_code: str) -> str:
+        """torch raises if TF32 is set in both of its ways, so cuDNN's default comes back for a user of the newer."""
+        return "import torch; torch.backends.cudnn.allow_tf32 = True" if "fp32_precision" in users_code else ""
 
     def by_default(self, devices: int) -> Backend:
         return OneGpu() if devices == 1 else self
@@ -195,6 +202,7 @@ class OneGpu(Cuda):
     def __init__(self) -> None:
         super().__init__(None)
         self._alone, self._shared = Cuda("nccl"), Cuda("gloo")
+        self.nightly_modes = self._alone.nightly_modes
 
     def at(self, world_size: int) -> Backend:
         return self._alone if world_size == 1 else self._shared

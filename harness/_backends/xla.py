@@ -150,8 +150,11 @@ class Tpu(_Xla):
     device = "tpu"
     launcher = "tpu"
     whole_world = True
-    # By default a TPU multiplies float32 matrices in bfloat16.
-    preamble = 'import torch_xla.backends; torch_xla.backends.set_mat_mul_precision("highest")'
+
+    @property
+    def preamble(self) -> str:
+        """By default a TPU multiplies float32 matrices in bfloat16."""
+        return 'import torch_xla.backends; torch_xla.backends.set_mat_mul_precision("highest")'
 
     @property
     def label(self) -> str:

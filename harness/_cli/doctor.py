@@ -41,8 +41,9 @@ def _list(arguments: argparse.Namespace) -> int:
             print(f"no   {device:<9}{error}")
             continue
         backend = make_backend(facts["device_name"], None)
+        notices = backend.by_default(facts["devices"]).notices(facts["devices"])[:1]
         extras = [f"{facts['devices']} devices"] * bool(facts["devices"]) + [f"with {chosen}"] * (chosen != python)
-        print(f"yes  {device:<9}{', '.join([backend.label, *extras])}", *backend.notices(facts["devices"]), sep=". ")
+        print(f"yes  {device:<9}{', '.join([backend.label, *extras])}", *notices, sep=". ")
     problem = compiler_problem()
     print(f"{'no ' if problem else 'yes'}  inductor {problem or 'a C++ compiler is on the path'}")
     if sys.platform != "linux":

@@ -162,10 +162,11 @@ def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path]) -> 
             raise Unavailable("this machine has no NVIDIA GPU")
         if job.device == "tpu" and not has_tpu():
             raise Unavailable("this machine has no TPU")
-        previous = nights.previous(job.name, earlier)
+        carried = nights.to_carry(job.name, earlier)
+        previous = next((each for each in carried if each.run.status == "complete"), None)
         command = [sys.executable, "-m", "harness", "run", *job.flags, f"--out={tonight / job.name}"]
         command += [f"--python={job.python or interpreter_for(job.torch, job.device)}"]
-        command += [f"--budget={budget}"] * bool(budget) + ([f"--carry={previous.folder}"] if previous else [])
+        command += [f"--budget={budget}"] * bool(budget) + [f"--carry={each.folder}" for each in carried]
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
         if not (tonight / job.name / "run.json").exists():
             raise ConformError(done.stderr.strip().removeprefix("conform: ") or f"it died with code {done.returncode}")

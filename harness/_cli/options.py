@@ -114,7 +114,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--cases", metavar="DIR", help="case files to use instead of the shipped ones")
     add("--known", metavar="FILE", help="default: known.toml beside the case files")
     add("--cases-from", metavar="RUN", help="rerun exactly the cases of a stored run")
-    add("--carry", metavar="RUN", help="also replay that run's new findings and its backlog")
+    add("--carry", action="append", metavar="RUN", help="also replay that run's new findings and its backlog")
     add_file_flag(parser)
     add("--out", metavar="DIR", help="default: a new folder in reports/")
     add("--shard", type=_shard, metavar="I/N", help="run part I of N")

@@ -56,12 +56,13 @@ class Decider:
         self._doubted: set[tuple[str, str, str]] = set()
 
     def decide(self, failure: Failure) -> Decision:
-        entry = self._named(failure)
+        described = self._namer.name(failure, self._known.in_force)
+        entry = described or self._on_cpu.name(failure, self._known.in_force, self.matcher)
         if not entry and self.matcher.described(failure, self._known.claimed):
             return Decision("new", control="A fix that was applied claims to remove this fault.")
         release = entry.control_for(self._torch) if entry else None
         if entry and self._offline:
-            return Decision("known", entry, masked=failure.judgement.verdict == "wrong" or not release)
+            return Decision("known", entry, masked=failure.judgement.verdict == "wrong" or not (release and described))
         unchecked = Decision("known", entry, masked=True) if entry and not release else None
         if not (build := self._baseline or release):
             return unchecked or Decision("new")
@@ -113,10 +114,6 @@ class Decider:
 
     def _named_on(self, control: Control, theirs: Failure) -> Entry | None:
         return Matcher(control.executor, self._families).name(theirs, self._known.on(control.torch))
-
-    def _named(self, failure: Failure) -> Entry | None:
-        entries = self._known.in_force
-        return self._namer.name(failure, entries) or self._on_cpu.name(failure, entries, self.matcher)
 
     def _beneath(self, entry: Entry, control: Control, failure: Failure) -> Decision | None:
         """A known fault hides what else the case would show. Under its fix, the two builds may yet differ."""

@@ -84,6 +84,6 @@ class GlooOnCpu:
         if failure.judgement.verdict == "error":  # one call on DTensors takes many steps
             audits = (m.auditor.audit(f, patient=False) for m, f in ((here, failure), (self._namer.matcher, theirs)))
             ours, there = ({step.op for step in audit.steps} for audit in audits)
-            if not ours <= there:
+            if not ours <= there or (there and not ours):
                 return None
         return self._namer.name(theirs, suspects)

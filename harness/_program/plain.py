@@ -24,7 +24,7 @@ def observe(program, rank, device):
 
 def plain_steps(program: Program, state: State) -> Source | None:
     """Each on ones of the shapes and dtypes that the oracle's `state` has for its operands. None if it has no step."""
-    steps = [node for node in program.rounds[0].nodes if isinstance(node, Step)]
+    steps = [node for node in program.rounds[0].nodes if isinstance(node, Step) and node.kind != "list"]
     lines = [line for step in steps for line in _alone(step, state.scopes[step.ranks[0]])]
     return Source(_TEXT.format(body=indent("\n".join(lines), "    ")), program.world_size) if lines else None
 

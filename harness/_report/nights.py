@@ -29,13 +29,15 @@ def trend(earlier: Sequence[Path]) -> list[Night]:
     return [night for night in map(_read, earlier) if night and night.finished]
 
 
-def previous(name: str, earlier: Sequence[Path]) -> StoredRun | None:
-    """The newest night on which this row finished, so that a broken night forgets no finding."""
+def to_carry(name: str, earlier: Sequence[Path]) -> list[StoredRun]:
+    """The row's newest complete run, last, after any later ones that found something and did not finish."""
+    runs = []
     for folder in reversed(earlier):
         with contextlib.suppress(ConformError):
             if (stored := StoredRun.open(folder / name)).run.status == "complete":
-                return stored
-    return None
+                return [*runs, stored]
+            runs += [stored] if any(finding.state in ("new", "old") for finding in stored.findings()) else []
+    return runs
 
 
 def open_run(folder: Path) -> StoredRun:
@@ -65,8 +67,7 @@ def prune(earlier: Sequence[Path], keep: int) -> None:
         if not (night and night.prunable and night.name == folder.name) or folder.is_symlink():
             continue
         runs = [path for path in folder.iterdir() if path.name in {row.name for row in night.rows}]
-        newest = (previous(run.name, earlier) for run in runs)
-        if any(stored and stored.folder.parent == folder.resolve() for stored in newest):
+        if any(stored.folder.parent == folder.resolve() for run in runs for stored in to_carry(run.name, earlier)):
             continue
         with contextlib.suppress(OSError), lock(folder):  # a lock that is taken raises one too
             for name in ("index.html", "summary.md"):

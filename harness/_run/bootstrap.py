@@ -1,11 +1,12 @@
 """The Makefile's set-up. It runs before anything is installed, so it needs only the standard library.
 
 driver WHEELS          makes .venv. A torch that this interpreter has is borrowed, and nothing is installed beside it
-tools                  gives .venv the development tools, and the stock torch that the tests expect
+tools RECORD           installs the development tools and the stock torch that the tests expect, and writes where
 wheels WHEELS FLAG...  downloads all that `driver` may lack, torch aside, with these flags for `pip download`
 python DEVICE          prints this interpreter, if it has a torch for the device and is not .venv's
 """
 
+import os
 import site
 import subprocess
 import sys
@@ -18,31 +19,42 @@ from harness._run import builds
 
 _VENV = Path(".venv").absolute()
 _TO_BUILD = ("hatchling", "editables")  # this package, in place
-_BORROWED = "borrowed.pth"
+_FOR_OLDER_PYTHONS = ("exceptiongroup",)  # pip reads a package's markers for the Python that runs it
+# A container's settings for its own packages, which would send ours elsewhere or pin them to what we do not have.
+_PIPS_SETTINGS = ("PIP_CONSTRAINT", "PIP_PREFIX", "PIP_TARGET", "PIP_ROOT", "PIP_USER")
 
 
 def driver(wheels: str) -> None:
-    if not _in_venv():
+    if not _VENV.exists():
         venv.create(_VENV, symlinks=True)
-    if builds.has_torch_for("cpu") and not (_in_venv() or _has_own_torch(_VENV)):
+    if not (_site(_VENV).is_dir() and Path(_python(_VENV)).exists()):
+        sys.exit(f".venv was not made by {sys.executable}; delete it, or name its Python with BOOTSTRAP")
+    borrowed = _site(_VENV) / builds.BORROWED
+    if builds.has_torch_for("cpu") and not (_in_venv() or (_site(_VENV) / "torch").is_dir()):
         builds.say(f"It uses the torch and the other packages of {sys.executable}, and changes none of them")
         # --system-site-packages would pass over an interpreter that is a virtual environment itself.
         folders = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
-        (_site(_VENV) / _BORROWED).write_text("".join(f"import site; site.addsitedir({f!a})\n" for f in folders))
+        borrowed.write_text("".join(f"import site; site.addsitedir({folder!a})\n" for folder in folders))
     _ensure_pip(_VENV)
-    if not (_site(_VENV) / _BORROWED).exists():
+    if not borrowed.exists():
         install_torch(_VENV, builds.DEFAULT_RELEASE)
     builds.say("Installing the packages that conform lacks (at most 100 MB)")
     _install(wheels, "--no-deps", "--editable", ".")
+    if borrowed.exists():
+        _install(wheels, "--ignore-installed", "uv")  # a borrowed one may not find its own program
     _install(wheels, *_requirements(_VENV))
 
 
-def tools() -> None:
-    (_site(_VENV) / _BORROWED).unlink(missing_ok=True)
-    _ensure_pip(_VENV)
-    install_torch(_VENV, builds.DEFAULT_RELEASE)
+def tools(record: str) -> None:
+    """A borrowed torch stays as it is, so the tools then get an environment of their own."""
+    environment = _VENV / "dev" if builds.is_borrowed() else _VENV
+    if not environment.exists():
+        seeded = [sys.executable, "-m", "uv", "--quiet", "venv", "--seed", "--python", sys.executable, str(environment)]
+        _must(subprocess.run(seeded).returncode, "make an environment for the tools")
+    install_torch(environment, builds.DEFAULT_RELEASE)
     builds.say("Fetching the development tools (about 100 MB)")
-    _must(_pip(_VENV, "install", f"torch=={builds.DEFAULT_RELEASE}", "--editable", ".[dev]"), "fetch the tools")
+    _must(_pip(environment, "install", f"torch=={builds.DEFAULT_RELEASE}", "--editable", ".[dev]"), "fetch the tools")
+    Path(record).write_text(str(Path(_python(environment)).parent.relative_to(_VENV.parent)))
 
 
 def wheels(folder: str, *flags: str) -> None:
@@ -50,7 +62,7 @@ def wheels(folder: str, *flags: str) -> None:
         venv.create(scratch := Path(name), symlinks=True)
         _ensure_pip(scratch)
         _must(_pip(scratch, "install", "--no-deps", "."), "build conform")
-        packages = [*_requirements(scratch), *_TO_BUILD]
+        packages = [*_requirements(scratch), *_TO_BUILD, *_FOR_OLDER_PYTHONS]
         _must(_pip(scratch, "download", "--only-binary=:all:", f"--dest={folder}", *flags, *packages), "fetch them")
     builds.say(f"Copy {folder} into the clone on the other machine. That needs torch, and no network.")
 
@@ -109,17 +121,15 @@ def _in_venv() -> bool:
     return Path(sys.prefix).resolve() == _VENV.resolve()
 
 
-def _has_own_torch(environment: Path) -> bool:
-    return (_site(environment) / "torch").is_dir()
-
-
 def _python(environment: Path) -> str:
     return str(environment / "bin" / "python")
 
 
 def _site(environment: Path) -> Path:
-    return Path(site.getsitepackages([str(environment)])[0])
+    return environment / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
 
 
 if __name__ == "__main__":
+    for setting in _PIPS_SETTINGS:
+        os.environ.pop(setting, None)
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -7,6 +7,7 @@ import os
 import runpy
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 BOOT = Path(__file__).resolve().parent.parent / "_worker" / "boot.py"
 OLDEST = (2, 8)
 DEFAULT_RELEASE = "2.13.0"
+BORROWED = "borrowed.pth"  # in a .venv that uses the packages of the Python that made it
 INDEX_VARIABLE = "CONFORM_TORCH_INDEX"
 CPU_SIZE = "about 200 MB, 1 GB on disk"
 CUDA_SIZE = "about 3 GB with the CUDA libraries, up to 7 GB on disk"
@@ -25,8 +27,14 @@ def has_torch_for(device: str) -> bool:
     about = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
     build = runpy.run_path(str(about)) if about and about.exists() else {}
     recent = tuple(map(int, build.get("__version__", "0.0").split(".")[:2])) >= OLDEST
+    if device in ("xla", "tpu"):
+        return recent and find_spec("torch_xla") is not None
     # The version does not tell: on Arm, some CPU builds have no "+cpu".
     return recent and (device != "cuda" or bool(build.get("cuda") or build.get("hip")))
+
+
+def is_borrowed() -> bool:
+    return Path(sysconfig.get_path("purelib"), BORROWED).exists()
 
 
 def torch_index() -> str:

@@ -73,7 +73,8 @@ def default_interpreter(device: str) -> str:
     python = active_interpreter()
     prefix = Path(python).parent.parent
     if device == "xla" or (device == "tpu" and has_tpu()):
-        return python if any(prefix.glob("lib/*/site-packages/torch_xla")) else interpreter_for(None, device)
+        own = builds.has_torch_for(device) if prefix == Path(sys.prefix) else any(prefix.glob("lib/*/*/torch_xla"))
+        return python if own else interpreter_for(None, device)
     made_by_make = prefix == Path(sys.prefix) and Path(sys.prefix, "ready").exists()
     gives_way = device == "cuda" and made_by_make and has_gpu() and not builds.has_torch_for(device)
     return interpreter_for(None, device) if gives_way else python
@@ -108,7 +109,9 @@ def has_tpu() -> bool:
 
 
 def _own_torch_serves(release: str, device: str) -> bool:
-    return metadata.version("torch").partition("+")[0] == release and builds.has_torch_for(device)
+    """A borrowed torch may be any maker's build of that version."""
+    same = metadata.version("torch").partition("+")[0] == release
+    return same and not builds.is_borrowed() and builds.has_torch_for(device)
 
 
 def _numbered(release: str, device: str, suffix: str = "") -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from harness import _weights as weights
+from harness._backends import make_backend
 from harness._errors import TaskError
 from harness._families.base import Target
 from harness._modes import EAGER, uses_inductor
@@ -145,7 +146,8 @@ def modes_for(item: Item, plan: Plan) -> list[str]:
     spare = {EAGER} if item.target.long else set()
     if "inductor" in plan.modes and (item.target.long or item.target.pooled):  # DTensor's have little to reorder
         spare.add("inductor_reorder")
-    return [mode for mode in plan.modes if mode not in spare] or plan.modes
+    backend = make_backend(plan.device, plan.backend).at(item.world_size)
+    return [mode for mode in plan.modes if mode not in spare and backend.has_mode(mode)] or plan.modes
 
 
 def _time_share(mode: str, effort: str) -> float:

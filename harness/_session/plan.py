@@ -13,7 +13,7 @@ from packaging.version import Version
 from harness._backends import make_backend
 from harness._backends.base import Backend, Unusable
 from harness._errors import ConformError
-from harness._modes import CUDA_GRAPHS, MODES, uses_inductor
+from harness._modes import MODES, uses_inductor
 from harness._run.baseline import resolve_baseline
 from harness._run.builds import OLDEST
 from harness._run.environments import default_interpreter
@@ -86,11 +86,10 @@ def make_plan(options: Options) -> Plan:
 
 
 def _backend(options: Options, device: str, devices: int) -> Backend:
-    """The doctor, CUDA graphs and a world that the user has sized are about the device's own backend."""
+    """The doctor, and a world that the user has sized, are about the device's own backend."""
     backend = make_backend(device, options.backend)
-    sized = options.world_sizes and 1 not in options.world_sizes
-    chosen = options.backend or options.doctor or sized or CUDA_GRAPHS in (options.modes or ())
-    return backend if chosen else backend.by_default(devices)
+    sized = options.world_sizes and 1 not in options.world_sizes and not options.cases_from
+    return backend if options.backend or options.doctor or sized else backend.by_default(devices)
 
 
 def _label(backend: Backend, world_sizes: list[int]) -> str:
@@ -144,11 +143,10 @@ def _world_sizes(options: Options, backend: Backend, devices: int) -> list[int]:
 
 
 def _modes(options: Options, backend: Backend, stored: list[str] | None) -> list[str]:
-    possible = {*backend.modes, *backend.nightly_modes, *backend.ladder}
     more = backend.nightly_modes if options.profile == "nightly" or options.doctor else ()
     modes = options.modes or stored or [*backend.modes, *more]
-    if impossible := [mode for mode in modes if mode not in possible]:
-        choices = ", ".join(sorted(possible, key=MODES.index))
+    if impossible := [mode for mode in modes if not backend.has_mode(mode)]:
+        choices = ", ".join(filter(backend.has_mode, MODES))
         raise ConformError(f"mode {impossible[0]} does not exist on {backend.label}; choose from {choices}")
     if any(map(uses_inductor, modes)) and (problem := compiler_problem()):
         raise ConformError(problem)

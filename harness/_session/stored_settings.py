@@ -22,7 +22,7 @@ def with_stored_defaults(options: Options, stored: StoredRun) -> tuple[Options, 
         if not sizes:
             raise ConformError(f"{stored.folder} has no case or finding {options.only}; copy an id from its report")
         options = replace(options, config=options.config or _switches(stored))
-        if options.device is None:
+        if options.device in (None, device):
             options = replace(options, device=device, backend=options.backend or _backend(stored))
     else:
         sizes = [result.world_size for result in stored.results()]

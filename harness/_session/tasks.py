@@ -92,7 +92,8 @@ def list_tasks(plan: Plan, families: Families, entries: Sequence[Entry]) -> list
     paths = {key: target.path or ANCHOR for key, target in targets.items()}
     # An earlier run's findings, so that one does not vanish just because the seed or the budget changed.
     tasks = []
-    for f in StoredRun.open(options.carry).findings() if options.carry else ():
+    earlier = (finding for folder in options.carry or () for finding in StoredRun.open(folder).findings())
+    for f in {finding.id: finding for finding in earlier if finding.state in ("new", "old")}.values():
         covered = (f.family, f.op) in paths or (f.family in chosen and f.family == Trainings.name)
         if covered and (f.state == "new" or (f.state == "old" and plan.baseline not in (None, NO_BASELINE))):
             work = partial(carry, f, own)

@@ -66,12 +66,12 @@ def repro_script(
     )
     if source.path:
         # Keep a user's names and ours apart, and the user's imports first.
-        text = prepared(source, folders, backend)
+        text = prepared(source, folders, backend, patches)
         used = helpers(free_names(main) | {name[1:] for name in free_names(text) if name.startswith("_")})
         parts = [text, imports(used + main), made_private(used), made_private(main)]
     else:
         text = with_plain_tensors(program_first(source), source.world_size)
-        text = prepared(replace(source, text=text), folders, backend)
+        text = prepared(replace(source, text=text), folders, backend, patches)
         used = helpers(free_names(text + main))
         parts = [imports(text + used + main), text, used, main]
     script = header(title) + "\n".join(filter(None, parts))
@@ -92,7 +92,7 @@ def program_first(source: Source) -> str:
     return f"{head}{source.function}\n{setup}{rest.lstrip()}"
 
 
-def prepared(source: Source, folders: Sequence[str], backend: Backend) -> str:
+def prepared(source: Source, folders: Sequence[str], backend: Backend, patches: Mapping[str, str]) -> str:
     """Its text after the backend's preamble, and able to import from its own folder and from these if it does."""
     tree, lines = ast.parse(source.text), source.text.splitlines(True)
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -103,6 +103,7 @@ def prepared(source: Source, folders: Sequence[str], backend: Backend) -> str:
 
     first, last = used([str(Path(source.path).parent)] * bool(source.path)), used(folders)
     line = f"import sys; sys.path[:] = {first!r} + sys.path + {last!r}\n" * bool(first or last)
-    line += f"{backend.preamble}\n" if backend.preamble else ""
+    first_code = backend.preamble, backend.give_way("".join([source.text, *patches.values()]))
+    line += "".join(f"{code}\n" for code in first_code if code)
     at = max((node.end_lineno or 0 for node in imports if getattr(node, "module", "") == "__future__"), default=0)
     return "".join([*lines[:at], line, *lines[at:]])

@@ -34,4 +34,4 @@ def training_repro(
         config=config,
         measuring=re.sub(r"(?m)^from harness\..*\n", "", "\n".join(texts)),
     )
-    return header(title) + prepared(source, folders, backend) + main
+    return header(title) + prepared(source, folders, backend, patches) + main

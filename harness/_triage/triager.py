@@ -153,7 +153,8 @@ class Triager:
             return decisions[key]
 
         def is_another(failure: Failure) -> bool:
-            if step and not self._like(step, failure):
+            backends = {self._executor.backend.at(each.subject.world_size) for each in (seen, failure)}
+            if len(backends) > 1 or (step and not self._like(step, failure)):
                 return True
             return not uncovered and decided(failure).state != decision.state
 

@@ -114,14 +114,19 @@ class Executor:
             alike = plain.is_fault and (plain.verdict == "wrong") == (judgement.verdict == "wrong")
             return plain if alike or (plain.verdict == "unsupported" and not plain.tried) else None
         stopped = judgement.verdict in ("error", "crash") or (judgement.is_right and subject.expected.must_reject)
-        if stopped and (steps := subject.plain_steps()):
-            alone = replace(subject, source=steps, expected=Expectation([[{}]] * subject.world_size), traits=())
-            plain = self._trial(alone, EAGER, "sure", False)
-            return plain if plain.verdict == ("crash" if judgement.verdict == "crash" else "error") else None
-        return None
+        if not (stopped and (steps := subject.plain_steps())):
+            return None
+        alone = replace(subject, source=steps, expected=Expectation([[{}]] * subject.world_size), traits=())
+        if not (plain := self._trial(alone, EAGER, "sure", False)).is_fault:
+            return None
+        # It must be what stops the case itself, which a compiler may put in words of its own.
+        eager = judgement if mode == EAGER else self._trial(subject, EAGER, "sure", False)
+        alike = plain.verdict == eager.verdict if plain.verdict != "error" else plain.signature in eager.message
+        return plain if alike else None
 
     def _trial(self, subject: Subject, mode: str, rigour: Rigour, reuse: bool) -> Judgement:
-        if reason := self.cannot_run(subject):
+        backend = self.backend.at(subject.world_size)
+        if reason := self.cannot_run(subject) or ("" if backend.has_mode(mode) else f"{backend.label} has no {mode}"):
             return Judgement("unsupported", reason, reason=reason, tried=False)
         source, invalid = subject.source, subject.expected.must_reject
         # An eager rank would be left waiting while the others fail to trace.
@@ -216,8 +221,9 @@ class Executor:
                 continue
             if outcome.oversized or outcome.uncompiled or (outcome.unrecorded and judgement.verdict == "unknown"):
                 return judgement
-            # A device that runs out of memory where the CPU raises too was asked for too much.
-            raised = first_error(outcome) if judgement.verdict == "unknown" and not source.path else None
+            # A device that runs out of memory on fresh workers too, where the CPU raises, was asked for too much.
+            short = doubts and judgement.verdict == "unknown" and "out of memory" in judgement.message
+            raised = first_error(outcome) if short and not source.path else None
             if raised and self._on_cpu and self._on_cpu(subject, mode, as_error(raised, outcome)):
                 return as_error(raised, outcome)
             suspect = judgement.verdict in ("hang", "crash", "unknown") or PEER_GONE.search(judgement.message)

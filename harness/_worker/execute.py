@@ -175,6 +175,7 @@ class Runner:
             # A user's file sees only its own names.
             scope |= {f"_{name}": getattr(user_values, name) for name in user_values.__all__}
             scope["__file__"] = path
+            exec(self._backend.give_way(request["text"]), {})
             sys.path[:] = dict.fromkeys([str(Path(path).parent), *sys.path])
         _execute(request, scope)
         if request["training"]:

@@ -46,6 +46,7 @@ def serve(address: str, secret: bytes, setup: wire.Setup, backend: Backend, rank
     sys.path += setup["folders"]
     exec(backend.preamble, {})
     if setup["preload"]:
+        exec(backend.give_way(setup["preload"][0]), {})
         run_preload(*setup["preload"])
     patching = Patching()  # one for the process, whose ranks may be threads
 

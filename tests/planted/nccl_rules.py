@@ -10,6 +10,7 @@ import os
 import pickle
 import threading
 import time
+import traceback
 import warnings
 
 import torch
@@ -301,7 +302,10 @@ def barrier(peers, *_):
 
 
 def point_to_point(method, peers, tensor, peer):
-    check_dense(tensor, "Tensors for P2P must be non-overlapping and dense")
+    batched = any(frame.f_code.co_name == "batch_isend_irecv" for frame, _ in traceback.walk_stack(None))
+    (in_nccl_group(check_dense) if batched else check_dense)(
+        tensor, "Tensors for P2P must be non-overlapping and dense"
+    )
     peers.connect()
     in_nccl_group(check_type)(tensor)
     if state["open"] or not tensor.numel():
@@ -333,6 +337,5 @@ def recv_(peers, tensors, peer, *_):
     return point_to_point(peers.gloo.recv, peers, tensors[0], peer)
 
 
-dist.batch_isend_irecv = in_nccl_group(dist.batch_isend_irecv)
 torch.cuda.synchronize = synchronize
 torch._C._distributed_c10d._dump_nccl_trace = lambda **_: pickle.dumps({"entries": recorded})
