@@ -179,6 +179,12 @@ def test_right_values_do_not_pass_without_a_record_of_their_order(engine, datafl
     assert (judgement.verdict, words in judgement.message) == ("unknown", True)
 
 
+def test_a_rank_outside_a_subgroup_still_has_its_record(engine, dataflow):
+    call = Part("dist.all_reduce", of=(0,), options={"group": "first"})
+    judgement = engine.executor.trial(dataflow.subject(Flow((GATHERS.parts[0], call, *GATHERS.parts[1:]))), "eager")
+    assert (judgement.verdict, [len(each) for _, each in sorted(judgement.outcome.issued.items())]) == ("pass", [3, 2])
+
+
 def named(engine, subject):
     judgement = engine.executor.trial(subject, "eager")
     return judgement.message, engine.triager._decider.decide(Failure(subject, "eager", judgement)).entry

@@ -17,6 +17,7 @@ The bases are model-labelled, from PyTorch's docstrings and torch-xla's docs.
 
 Releases are those on which the example case failed. Examples were run on {releases};
 those for XLA on 2.9.0 only, and those for the compiler's passes, unlike members and DTensor on 2.13.0 and 2.16.0.
+Those that were found on 2.11.0 were run there and on 2.13.0.
 "None found" means that a search of PyTorch's and torch-xla's issues showed no report;
 there may be one, and for the compiler's passes and DTensor the search was brief.
 A link may cover only some of an entry's operations, and a "near" one has a related cause or symptom.

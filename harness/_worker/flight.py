@@ -26,7 +26,8 @@ def recorded(device: Any, stacks: bool = False) -> list[dict[str, Any]]:
 def issued(device: Any, since: int, locate: Any = None) -> list[tuple[str, list[int], str, str]]:
     """Each collective's group, that group's ranks, what its ranks must agree on, and the line that `locate` picks
     from its stack. Sends have no common order."""
-    groups = {group.group_name: sorted(ranks) for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()}
+    made = dist.distributed_c10d._world.pg_group_ranks.items()  # with a number for the groups that leave this rank out
+    groups = {group.group_name: sorted(ranks) for group, ranks in made if not isinstance(group, int)}
     sequence = []
     for entry in recorded(device, bool(locate)):
         group, kind = entry["process_group"][0], entry["profiling_name"].partition(":")[2].strip("_")
