@@ -92,7 +92,8 @@ class Cuda(Backend):
         return max(1, devices // world_size)
 
     def environment(self, slot: int, slots: int, devices: int) -> dict[str, str]:
-        variables = super().environment(slot, slots, devices)
+        # Else an import that asks whether there is a GPU would start CUDA, which no forked worker survives.
+        variables = super().environment(slot, slots, devices) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         if slots > 1:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpus = visible.split(",") if visible else [str(index) for index in range(devices)]

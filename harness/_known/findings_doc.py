@@ -36,9 +36,9 @@ modes are right in eager, and the others are deliberate limits or surprises. One
 _UNCONFIRMED = """
 ## Expected on CUDA, not confirmed
 
-These were read from torch's source, most from its NCCL process group. They have never been seen on a GPU, and
-are not counted above. Each applies only if its example case runs and fails in your run, and what it matches counts as
-not tested. No entry above has been seen on NCCL either.
+These come from torch's source, most from its NCCL process group, and from the stand-in. They have never
+been seen on a GPU, and are not counted above. Each applies only if its example case runs and fails in your run, and
+what it matches counts as not tested. No entry above has been seen on NCCL either.
 
 | what | cause | remedy |
 |---|---|---|

@@ -157,9 +157,9 @@ class Executor:
         return self._settled(subject, mode, False, "hasty", False)
 
     def repeat(self, subject: Subject, mode: str, tries: int, *, rigour: Rigour = "sure") -> Judgement:
-        """The first fault in so many tries, or else the last judgement."""
+        """The first fault in so many tries, or else the last judgement. A refusal would only repeat."""
         for _ in range(tries - 1):
-            if (judgement := self.trial(subject, mode, rigour=rigour)).is_fault:
+            if (judgement := self.trial(subject, mode, rigour=rigour)).is_fault or judgement.verdict == "unsupported":
                 return judgement
         return self.trial(subject, mode, rigour=rigour)
 
