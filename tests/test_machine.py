@@ -10,10 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from conftest import UNDER_TEST, XLA_PYTHON, command, conform
+from conftest import UNDER_TEST, XLA_PYTHON, command, conform, engine_for
 from harness._backends import make_backend
 from harness._backends.base import Unusable
+from harness._backends.gloo import Cpu
 from harness._backends.xla import _require_one_device_per_process
+from harness._families.collective.case import Call, Case
 
 SMALL = ["-k", "dist.barrier", "--world-sizes", "2"]
 needs_xla = pytest.mark.skipif(not XLA_PYTHON, reason="needs torch-xla; `make test-slow` sets it up")
@@ -50,6 +52,33 @@ def test_a_tpu_that_we_cannot_drive_is_refused(generation, hosts, words):
     _require_one_device_per_process(SimpleNamespace(version=lambda: 4, num_tpu_workers=lambda: 1))
     with pytest.raises(Unusable, match=words):
         _require_one_device_per_process(SimpleNamespace(version=lambda: generation, num_tpu_workers=lambda: hosts))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("funcol.permute_tensor"),
+        Call("funcol.all_reduce", options={"group_as": "mesh"}),
+        Call("dist.batch_isend_irecv"),
+    ],
+)
+def test_a_tpu_is_not_given_what_xla_cannot_run(call, family):
+    tpu = make_backend("tpu", None)
+    assert [
+        bool(tpu.cannot_run(*family.subject(Case((each,))).traits)) for each in (Call("funcol.all_reduce"), call)
+    ] == [False, True]
+
+
+@pytest.mark.slow
+def test_where_a_chip_has_one_owner_two_pools_take_turns_and_no_world_is_partial(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(Cpu, "whole_world", True)
+    subject, lone = (family.subject(Case((Call("dist.all_reduce"),), size)) for size in (2, 1))
+    with engine_for(tmp_path, modes=["eager"]) as engine:
+        both = engine.executor, engine._spare.start(engine.plan, "a control")
+        for turn in (0, 1, 0):
+            assert both[turn].trial(subject, "eager").verdict == "pass"
+            assert [each.pool.world_size for each in both] == [2 * (at == turn) for at in (0, 1)]
+        assert engine.executor.trial(lone, "eager").verdict == "unsupported"
 
 
 @pytest.mark.slow

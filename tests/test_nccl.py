@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
-from conftest import PLANTED, conform, stored_run
+from conftest import PLANTED, ROOT, conform, stored_run
 from harness._backends import make_backend
 from harness._families.collective.case import Call, Case
+from harness._passes import load_passes
 
 STANDIN = ["--device=cuda", *(f"--{flag}={PLANTED / 'cuda_standin.py'}" for flag in ("preload", "baseline-preload"))]
 NEWER_WORDING = "Unsupported tensor data type for NCCL: "
@@ -117,6 +118,18 @@ def test_a_check_has_two_ranks_however_many_gpus_there_are(gpus, backend, tmp_pa
     done, _ = on_standin(tmp_path, "check", file, "--modes=eager", gpus=gpus)
     assert (done.code, done.run["settings"]["world_sizes"]) == (1, [2]), done.out + done.err
     assert done.run["environment"]["label"] == f"{backend} on cuda"
+
+
+@pytest.mark.slow
+def test_faults_of_passes_are_known_in_a_gpus_words_and_with_its_estimates(tmp_path):
+    done, _ = on_standin(tmp_path, "run", "-k", "ddp-fusion-promotes or overlap_scheduling-error", "--modes=inductor")
+    assert (done.code, [each["state"] for each in done.findings.values()]) == (0, ["known"] * 3), done.out + done.err
+    assert "mat1 and mat2" in done.findings["dataflow-ddp-fusion-promotes"]["message"]
+
+
+def test_overlap_scheduling_is_tried_only_where_torch_has_its_options():
+    overlap = load_passes(ROOT / "cases").passes["overlap_scheduling"]
+    assert [overlap.exists_on(release, "cuda") for release in ("2.11.0", "2.12.0")] == [False, True]
 
 
 @pytest.mark.parametrize("backend", ["nccl", "vendor"])
