@@ -1,5 +1,5 @@
-"""Gives a failure the name of an entry. Entries describe Gloo on the CPU, except those of another backend, so on any
-other backend or device the case also runs there."""
+"""Gives a failure the name of an entry. Most entries describe Gloo on the CPU, so on another backend or device the
+case may also run there."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -86,9 +86,9 @@ def make_plan(options: Options) -> Plan:
 
 
 def _backend(options: Options, device: str, devices: int) -> Backend:
-    """The doctor, and a world that the user has sized, are about the device's own backend."""
+    """The doctor, and a search whose world the user has sized, are about the device's own backend."""
     backend = make_backend(device, options.backend)
-    sized = options.world_sizes and 1 not in options.world_sizes and not options.cases_from
+    sized = options.world_sizes and 1 not in options.world_sizes and not (options.cases_from or options.files)
     return backend if options.backend or options.doctor or sized else backend.by_default(devices)
 
 
