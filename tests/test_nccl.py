@@ -127,6 +127,13 @@ def test_faults_of_passes_are_known_in_a_gpus_words_and_with_its_estimates(tmp_p
     assert "mat1 and mat2" in done.findings["dataflow-ddp-fusion-promotes"]["message"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpus", "plan"), [(2, "ddp"), (1, "tensor")])
+def test_a_llama_plan_is_right_with_its_backward_pass_on_another_thread(gpus, plan, tmp_path):
+    done, _ = on_standin(tmp_path, "check", ROOT / f"examples/llama/plan_{plan}.py", "--modes=eager", gpus=gpus)
+    assert (done.code, [result["verdict"] for result in done.results]) == (0, ["pass"]), done.out + done.err
+
+
 def test_overlap_scheduling_is_tried_only_where_torch_has_its_options():
     overlap = load_passes(ROOT / "cases").passes["overlap_scheduling"]
     assert [overlap.exists_on(release, "cuda") for release in ("2.11.0", "2.12.0")] == [False, True]

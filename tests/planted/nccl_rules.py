@@ -118,9 +118,10 @@ def moved(peers, name, like, *tensors):
     return None if state["open"] else peers.exchange(name, *tensors)
 
 
-def finished():
+def finished(result):
+    """DDP reads its bucket from the future."""
     future = torch.futures.Future()
-    future.set_result([])
+    future.set_result(result)
     return torch._C._distributed_c10d._create_work_from_future(future)
 
 
@@ -130,7 +131,8 @@ def kernel(function):
     at = [argument.name for argument in schema.arguments].index("process_group")
 
     def run(*arguments):
-        work = (function(Peers(arguments[at]), *arguments[:at], *arguments[at + 1 :]) or finished()).boxed()
+        running = function(Peers(arguments[at]), *arguments[:at], *arguments[at + 1 :])
+        work = (running or finished(arguments[0])).boxed()
         return (arguments[0], work) if len(schema.returns) == 2 else work
 
     with warnings.catch_warnings():
