@@ -26,7 +26,8 @@ from harness._known.entries import Entry, load_known
 from harness._known.matcher import describes, selects
 from harness._known.steps import Auditor
 from harness._modes import EAGER
-from harness._run.builds import DEFAULT_RELEASE, stock_interpreter
+from harness._run.builds import DEFAULT_RELEASE
+from harness._run.environments import stock_interpreter
 from harness._search.draws import space_on, stream
 from harness._session import lifecycle
 from harness._session.engine import Engine

@@ -1,5 +1,7 @@
 """What Gloo needs to carry CUDA tensors. Workers and repro scripts run this text."""
 
+from typing import Any
+
 import torch
 import torch.distributed.device_mesh
 
@@ -13,7 +15,7 @@ def _gather_each(outputs: list[torch.Tensor], inputs: list[torch.Tensor], group:
     return last
 
 
-def _group_without_nccl(*arguments: object, **keywords: object) -> object:
+def _group_without_nccl(*arguments: Any, **keywords: Any) -> object:
     """Older releases give NCCL the CUDA tensors of a mesh over all ranks, though the ranks share a GPU."""
     if keywords.get("backend") == "cpu:gloo,cuda:nccl":
         keywords["backend"] = "gloo"

@@ -31,7 +31,7 @@ def trend(earlier: Sequence[Path]) -> list[Night]:
 
 def to_carry(name: str, earlier: Sequence[Path]) -> list[StoredRun]:
     """The row's newest complete run, last, after any later ones that found something and did not finish."""
-    runs = []
+    runs: list[StoredRun] = []
     for folder in reversed(earlier):
         with contextlib.suppress(ConformError):
             if (stored := StoredRun.open(folder / name)).run.status == "complete":
