@@ -92,7 +92,7 @@ def test_shards_are_held_to_it_together(second, code, tmp_path):
 def test_what_counts_as_asked(options, names):
     item = Item("dtensor", Target("dtensor.addmm", pooled=True), 2, ("dtensor.addmm",))
     tasks = [Task("dtensor.addmm", "world2", item), Task("dtensor.sum", "an-entry", print, asked=False)]
-    plan = SimpleNamespace(options=Options(**options), modes=options.get("modes", MODES))
+    plan = SimpleNamespace(options=Options(**options), modes=options.get("modes", MODES), device="cpu", backend="gloo")
     assert [each.name for each in asked_of(plan, tasks)] == names
 
 

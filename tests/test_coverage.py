@@ -128,7 +128,8 @@ def test_items_with_one_compile_each_aim_at_different_things(family):
 
 def test_under_a_budget_each_kind_of_invalid_call_is_compiled(family):
     plan = SimpleNamespace(budget=60, seed=0, modes=["eager", "aot_eager"], world_sizes=[2])
-    foresight = SimpleNamespace(refusals=Refusals(family.targets, lambda traits: []), obstacle=lambda *_: "")
+    refusals = Refusals(family.targets, lambda traits: [])
+    foresight = SimpleNamespace(refusals=lambda _: refusals, obstacle=lambda *_: "")
     space = Space("dist.all_gather_into_tensor", 2, COMMON_DTYPES)
     search, compiled = _Search(plan, family, space, Coverage(space.op), foresight, Costs()), []
     steps = [search.screen() for _ in range(100)] + [search.compile("aot_eager", False) for _ in range(12)]

@@ -56,6 +56,8 @@ EDITS = {
     "Call `funcol.all_reduce`, with the fix": call(name=None),
     "Call `funcol.reduce_scatter_tensor` for each": call(op="funcol.reduce_scatter_tensor", name=None),
     "Make one call for each dtype": call(second_dtype=None),
+    "Gather along dimension 0": call(dim=None),
+    "Give each kind of collective a manager": call(second=None),
     "Skip the call": None,
     "Reduce the values as uint8": whole(dtype="uint8"),
     "Call `dist.all_gather` for each": call(op="dist.all_gather"),
