@@ -82,9 +82,9 @@ def test_a_hang_on_that_thread_is_reported_with_its_line(engine):
 def test_the_workers_forget_dtensors_choices_on_that_thread_too(engine, dtensors):
     subject = dtensors.subject(dtensor_case("x0 * x0", (4,), "S0", incoming=("R",)))
     assert engine.executor.trial(subject, "eager").verdict == "pass"
-    propagator = "torch.distributed.tensor.DTensor._op_dispatcher"
-    kept = f"({propagator}._custom_op_handlers, {propagator}.sharding_propagator.propagate_op_sharding.cache_info())[1]"
-    assert "currsize=0" in seen(in_backward(engine, kept))
+    handlers = "torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers"  # as each operation looks up first
+    hits_and_misses = f"{handlers} and torch._C._get_DTensor_sharding_propagator_cache_stats()"
+    assert seen(in_backward(engine, hits_and_misses)) == "(0, 0)"
 
 
 def test_a_replay_of_a_cuda_graph_on_that_thread_counts(monkeypatch):
