@@ -82,6 +82,15 @@ def test_what_a_killed_run_found_is_carried_and_not_pruned(night):
     assert night(head="keep = 1").carried[0] == f"{killed.folder}/cpu-2.8.0 {good.folder}/cpu-2.8.0"
 
 
+def test_a_night_that_is_run_again_is_compared_with_the_night_before(night):
+    good = night("--job=1", head="keep = 1")
+    first, second, third = (night("--job=2", head="keep = 1", new="error") for _ in range(3))
+    assert ["1 regression" in summary(each.folder) for each in (first, second, third)] == [True] * 3
+    assert third.carried[1] == f"{second.folder}/cpu-2.9.0 {good.folder}/cpu-2.9.0"
+    assert first.folder.name not in (third.folder / "index.html").read_text()
+    assert "regression" not in summary(night("--job=3", new="error").folder).splitlines()[0]
+
+
 def test_a_killed_run_is_broken_and_has_a_report(night):
     done = night(old="run killed")
     assert (done.code, summary(done.folder).count("Broken:")) == (2, 1)

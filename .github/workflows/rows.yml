@@ -32,9 +32,10 @@ jobs:
         run: rm -f reports/nightly/latest
       - id: night
         timeout-minutes: 220 # less than the job's, so that what was judged is still uploaded
-        run: make nightly ARGS="--only '$ONLY'"
+        run: make nightly ARGS="--only '$ONLY' --job '$JOB'"
         env:
           ONLY: ${{ inputs.only }}
+          JOB: ${{ github.run_id }} # the same when the job is run again
       - if: always()
         run: |
           cat reports/nightly/latest/summary.md >> "$GITHUB_STEP_SUMMARY" ||

@@ -41,6 +41,7 @@ def _parser() -> Parser:
     matrix.add_argument("file", nargs="?", default="nightly.toml", metavar="FILE")
     matrix.add_argument("--budget", type=duration, metavar="10m", help="for each run, instead of the file's")
     matrix.add_argument("--only", metavar="GLOB", help="only the rows with such a name; commas separate globs")
+    matrix.add_argument("--job", default="", metavar="ID", help="a night is not compared with those of the same ID")
     matrix.add_argument("--collect", metavar="DIR", help="run nothing; index the nights in DIR, into --out")
     matrix.add_argument("--history", metavar="DIR", help="with --collect: earlier joined nights, for the trend")
     matrix.add_argument("--out", default="reports/nightly", metavar="DIR", help="holds a folder for each night")

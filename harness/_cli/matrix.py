@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -131,7 +132,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         folder = writer.create_folder(str(root / now))
         with nights.lock(folder):
-            night = _run_night(chosen, arguments.budget or matrix.budget, matrix.keep, folder)
+            night = _run_night(chosen, arguments.budget or matrix.budget, matrix.keep, arguments.job, folder)
     broken = ", ".join(row.name for row in night.rows if row.broken)
     print(f"\n{night.new} new, {night.old} old and {night.known} known findings. Index: {folder / 'index.html'}")
     if broken:
@@ -139,23 +140,26 @@ def main(arguments: argparse.Namespace) -> int:
     return night.exit_code
 
 
-def _run_night(chosen: list[Job], budget: float | None, keep: int | None, tonight: Path) -> Night:
+def _run_night(chosen: list[Job], budget: float | None, keep: int | None, job_id: str, tonight: Path) -> Night:
     """The index is written before each row, so that it is true whenever the night is killed."""
-    earlier = [folder for folder in nights.folders(tonight.parent) if folder != tonight]
-    history = nights.trend(earlier)
+    stored = [folder for folder in nights.folders(tonight.parent) if folder != tonight]
+    attempts = nights.attempts(job_id, stored)
+    earlier = [folder for folder in stored if folder not in attempts]
+    index = partial(write_index, tonight, history=nights.trend(earlier), job=job_id, prunable=bool(keep))
     rows = [Row(job.name, reason="the night did not get to it", broken=True) for job in chosen]
     for at, job in enumerate(chosen):
         rows[at] = Row(job.name, reason="it started and has not finished", broken=True)
-        write_index(tonight, rows, history, finished=False, prunable=bool(keep))
+        index(rows, finished=False)
         if at == 0:
             writer.point(tonight.parent / "latest", tonight)
             if keep:
                 nights.prune(earlier, keep - 1)
-        rows[at] = _run(job, budget, tonight, earlier)
-    return write_index(tonight, rows, history, prunable=bool(keep))
+        rows[at] = _run(job, budget, tonight, earlier, attempts)
+    return index(rows)
 
 
-def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path]) -> Row:
+def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path], attempts: list[Path]) -> Row:
+    """What earlier `attempts` at this night found is replayed, but the diff is with the night before them."""
     print(f"\n== {job.name}", flush=True)
     try:
         if job.device == "cuda" and not has_gpu():
@@ -164,6 +168,7 @@ def _run(job: Job, budget: float | None, tonight: Path, earlier: list[Path]) -> 
             raise Unavailable("this machine has no TPU")
         carried = nights.to_carry(job.name, earlier)
         previous = next((each for each in carried if each.run.status == "complete"), None)
+        carried = [*nights.to_carry(job.name, attempts), *carried]
         command = [sys.executable, "-m", "harness", "run", *job.flags, f"--out={tonight / job.name}"]
         command += [f"--python={job.python or interpreter_for(job.torch, job.device)}"]
         command += [f"--budget={budget}"] * bool(budget) + [f"--carry={each.folder}" for each in carried]

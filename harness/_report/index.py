@@ -71,6 +71,7 @@ class Night(BaseModel):
 
     format: int = FORMAT
     name: str
+    job: str = ""  # nights of one job are attempts at the same night
     new: int
     known: int
     old: int = 0
@@ -98,6 +99,7 @@ def write_index(
     history: Sequence[Night] | None = None,
     *,
     name: str = "",
+    job: str = "",
     finished: bool = True,
     prunable: bool = False,
 ) -> Night:
@@ -120,6 +122,7 @@ def write_index(
     incomplete = not ran or broken or any(stored.run.exit_code != 0 for _, stored in ran)
     night = Night(
         name=name or folder.name,
+        job=job,
         new=len(new),
         known=len(known),
         old=len(old),

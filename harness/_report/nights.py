@@ -29,6 +29,10 @@ def trend(earlier: Sequence[Path]) -> list[Night]:
     return [night for night in map(_read, earlier) if night and night.finished]
 
 
+def attempts(job: str, earlier: Sequence[Path]) -> list[Path]:
+    return [folder for folder in earlier if job and (night := _read(folder)) and night.job == job]
+
+
 def to_carry(name: str, earlier: Sequence[Path]) -> list[StoredRun]:
     """The row's newest complete run, last, after any later ones that found something and did not finish."""
     runs: list[StoredRun] = []
