@@ -158,6 +158,7 @@ def test_an_error_leaves_nothing_behind_for_the_next_case(planted):
 
 @pytest.mark.slow
 def test_a_repro_fails_with_the_fault_and_not_without(planted, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('a repro needs only torch', name='numpy')")
     script = finding_script(planted, planted.new[planted.of(FAULTY["aten.tanh"])["finding"]])
     (tmp_path / "with.py").write_text(script)
     (tmp_path / "without.py").write_text(script.replace("@handles(aten.tanh.default)", ""))
