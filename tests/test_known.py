@@ -10,6 +10,7 @@ from harness._families.collective.case import Call, Case
 from harness._judge.compare import Mismatch
 from harness._judge.verdict import Judgement
 from harness._known.entries import load_known
+from harness._known.faults import KnownFaults
 from harness._known.findings_doc import findings_doc
 from harness._known.matcher import Matcher, describes
 from harness._passes import load_passes
@@ -141,6 +142,14 @@ def test_a_file_of_format_1_is_migrated_and_takes_new_entries(keys, migrated, tm
     (tmp_path / "known.toml").write_text(f"format = 2\n{old.to_toml()}{keys}\n")
     with pytest.raises(ConformError, match="unknown key"):
         load_known(tmp_path / "known.toml")
+
+
+def test_an_example_on_a_mesh_keeps_its_ranks(dtensors):
+    (listed,) = [entry for entry in ENTRIES if entry.id == "dtensor-nan-extremes"]
+    entry = listed.model_copy(update={"seen_on": [], "backends": ["nccl"]})
+    plan = SimpleNamespace(environment={"torch": "2.13.0"}, world_sizes=[1, 2], device="cuda")
+    executor = SimpleNamespace(backend=make_backend("cuda", None).by_default(1))
+    assert KnownFaults(plan, executor, {"dtensor": dtensors}, [entry]).witness(entry).case == entry.witness
 
 
 def test_an_example_goes_to_its_own_entry(family):

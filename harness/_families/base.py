@@ -103,6 +103,10 @@ class Family(ABC, Generic[C]):
             with suppress(Inapplicable):
                 yield self.subject(case)
 
+    def resized(self, case: C, world_size: int) -> list[C]:
+        """The case on so many ranks, if it has such a form."""
+        return [replace(case, world_size=world_size)]  # type: ignore[type-var]
+
     def others(self, subject: Subject, cases: Iterable[C]) -> Iterator[Subject]:
         """Those of these cases that apply and differ from the subject's, under its patch."""
         for other in self.applicable(case for case in cases if case != subject.case):

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from harness._families.registry import Families
@@ -59,7 +58,7 @@ class KnownFaults:
         whole_world = self._executor.backend.whole_world and case.world_size not in sizes
         too_large = case.world_size > max(sizes) and not entry.is_confirmed  # only its example can speak for it
         if whole_world or too_large or not self.is_on_its_backend(entry, case.world_size):
-            resized = family.applicable([replace(case, world_size=sizes[0])])
+            resized = family.applicable(family.resized(case, sizes[0]))
             return next((each for each in resized if entry.covers_calls(each.traits)), family.subject(case))
         return family.subject(case)
 

@@ -153,6 +153,9 @@ class DTensors(Family[Case]):
     def _resizable(self, case: Case) -> bool:
         return not any(call.op.removeprefix(PREFIX) in self._catalog.as_sampled for call in case.calls)
 
+    def resized(self, case: Case, world_size: int) -> list[Case]:
+        return []  # its placements belong to its mesh
+
     def smaller(self, case: Case) -> Sequence[Case]:
         return list(edits.smaller(case, resize=self._resizable(case)))
 
