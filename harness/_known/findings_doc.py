@@ -68,7 +68,8 @@ def findings_doc(entries: Sequence[Entry]) -> str:
     counts = {"documented": documented, "disagree": disagree, "unspecified": unspecified}
     page = _HEAD.format(faults=documented + disagree, releases=", ".join(releases), **counts)
     sections = {f"{_SECTIONS[b]}\n": [e for e in own if e.family != "dtensor"] for b, own in by_basis.items()}
-    for heading, own in (sections | {_DTENSOR: [entry for entry in entries if entry.family == "dtensor"]}).items():
+    sections[_DTENSOR] = [entry for entry in entries if entry.family == "dtensor" and entry.is_confirmed]
+    for heading, own in sections.items():
         silent_first = sorted(own, key=lambda entry: entry.bare_verdicts[0] != "wrong")
         page += f"\n## {heading}\n{_COLUMNS}"
         page += "".join(f"| {' | '.join(_cells(entry, releases))} |\n" for entry in silent_first)
